@@ -1,0 +1,76 @@
+"""Chips as pictures: class folders of PNGs, and a contact sheet."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from fbua_jax.data.chips import Chips, Dataset
+from fbua_jax.errors import InputError
+
+GAP = 4  # pixels between the chips of a sheet
+
+
+def write_folders(dataset: Dataset, path: str | os.PathLike[str]) -> None:
+    """Write `<split>/<class>/<id>.png` in 8 bits.
+
+    An earlier copy with the same file names is replaced. A split's folder that holds any other
+    file is refused: that file would be lost, or read back as part of the data.
+    """
+    root = Path(path)
+    images = {}
+    for split, chips in dataset.splits.items():
+        for image, label, name in zip(chips.images, chips.labels, chips.ids, strict=True):
+            folder = chips.classes[label]
+            if "/" in folder or folder.startswith("."):
+                raise InputError(f"Class '{folder}' cannot be a visible folder's name. Rename it.")
+            file = Path(split, folder, name.replace("/", "_") + ".png")
+            if file in images:
+                raise InputError(f"Two chips would be written to {file}. Give each its own id.")
+            images[file] = image
+    splits = {file.parts[0] for file in images}
+    for split in splits:
+        for file in (root / split, *(root / split).rglob("*")):
+            if file.is_file() and file.relative_to(root) not in images:
+                raise InputError(f"{file} is not part of this data set. Write to an empty folder.")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        # `read` skips hidden folders, so an interrupted write leaves no half-filled split.
+        with tempfile.TemporaryDirectory(prefix=".", dir=root) as staging:
+            for file, image in images.items():
+                (staging / file).parent.mkdir(parents=True, exist_ok=True)
+                _picture(image).save(staging / file)
+            for split in splits:
+                if (root / split).exists():
+                    (root / split).rename(Path(staging, f"{split}.old"))
+                Path(staging, split).rename(root / split)
+    except OSError as error:
+        raise InputError(f"Cannot write to {root}: {error}. Choose another folder.") from error
+
+
+def contact_sheet(chips: Chips, per_class: int = 10) -> Image.Image:
+    """One named row for each class, of chips spread evenly through it."""
+    if per_class < 1:
+        raise InputError(f"A contact sheet needs at least 1 chip per class; got {per_class}.")
+    font = ImageFont.load_default(14)
+    side = chips.images.shape[1]
+    step = side + GAP
+    left = int(max(font.getlength(name) for name in chips.classes)) + 4 * GAP
+    columns = min(per_class, int(np.bincount(chips.labels, minlength=1).max()))
+    sheet = Image.new("L", (left + columns * step, GAP + len(chips.classes) * step), 255)
+    for label, name in enumerate(chips.classes):
+        top = GAP + label * step
+        ImageDraw.Draw(sheet).text((2 * GAP, top + side // 2), name, 0, font, anchor="lm")
+        rows = np.flatnonzero(chips.labels == label)
+        shown = min(columns, len(rows))
+        for column in range(shown):
+            image = chips.images[rows[column * len(rows) // shown]]
+            sheet.paste(_picture(image), (left + column * step, top))
+    return sheet
+
+
+def _picture(image: NDArray[np.float32]) -> Image.Image:
+    return Image.fromarray(np.rint(image[..., 0] * 255).astype(np.uint8))

@@ -1,0 +1,173 @@
+"""Deciding which files are read, as which class and in which split."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from fbua_jax.data.files import IMAGE_SUFFIXES, is_image, is_phoenix, list_files
+from fbua_jax.data.names import STANDARD_SERIALS, class_key, find_class
+from fbua_jax.data.places import Place, locate
+from fbua_jax.errors import InputError
+
+SPLITS = ("train", "val", "test", "all")
+SPLIT_BY_DEPRESSION: dict[int | None, str] = {17: "train", 15: "test"}
+IGNORED_SUFFIXES = (".db", ".ini", ".htm", ".html", ".txt", ".md", ".csv", ".json")
+EXPECTED = "Expected <class>/<chip>, alone or inside train/ and test/ or 17_DEG/ and 15_DEG/."
+
+
+@dataclass(frozen=True)
+class Layout:
+    classes: tuple[str, ...]
+    splits: dict[str, list[tuple[PurePosixPath, int]]]
+    """Each split's files with their labels, class by class and in file order."""
+    notes: tuple[str, ...]
+
+
+def survey(root: Path, classes: Sequence[str] | None) -> Layout:
+    """Work out the layout from names and Phoenix headers, without decoding any image."""
+    files = list_files(root)
+    chips, notes = _group_chips(root, files)
+    _refuse_detection(root, files, chips)
+    asked = {class_key(name) for name in classes or ()}
+
+    def leave_out(reason: str, unwanted: Callable[[Place], object]) -> None:
+        gone = {place: chips.pop(place) for place in list(chips) if unwanted(place)}
+        if gone:
+            count = sum(map(len, gone.values()))
+            notes.append(f"Left out {count:,} {reason}: {_few(place.folder for place in gone)}.")
+        if not chips:
+            raise InputError(f"{root} has no chips to read. {' '.join([*notes, EXPECTED])}")
+
+    leave_out("outside any class folder", lambda place: not place.name)
+    if "all" not in asked and not all(map(_in_all_folder, chips)):
+        leave_out("in ALL, which repeats the other folders", _in_all_folder)
+    if "slicy" not in asked:
+        leave_out("of SLICY, a calibration object", lambda place: class_key(place.name) == "slicy")
+
+    split_of = _assign_splits(root, chips, notes)
+    leave_out(
+        "at depressions other than 17° and 15°",
+        lambda place: place.depression is not None and not split_of[place],
+    )
+    leave_out("outside any split", lambda place: not split_of[place])
+    _refuse_ambiguity(root, chips, split_of)
+
+    serials = {(split_of[place], class_key(place.name), place.serial) for place in chips}
+
+    def is_variant(place: Place) -> bool:
+        key = class_key(place.name)
+        standard = STANDARD_SERIALS.get(key)
+        return place.serial not in ("", standard) and (split_of[place], key, standard) in serials
+
+    leave_out("with serial numbers other than BMP2's 9563 and T72's 132", is_variant)
+
+    # Where spellings differ, the training split's comes last and wins.
+    latest_first = sorted(chips, key=lambda p: (SPLITS.index(split_of[p]), p.name), reverse=True)
+    found = sorted({class_key(place.name): place.name for place in latest_first}.values())
+    if classes is not None:
+        if len({find_class(name, found) for name in classes}) < max(len(classes), 1):
+            raise InputError(f"--classes must name each class once; got {list(classes)}.")
+        leave_out("not in --classes", lambda place: class_key(place.name) not in asked)
+    elif all(map(str.isdecimal, found)) and found != sorted(found, key=int):
+        notes.append(f"Classes are sorted as text ({_few(found)}); --classes sets another order.")
+
+    names = tuple(classes or found)
+    label_of = {place: find_class(place.name, names) for place in chips}
+    splits: dict[str, list[tuple[PurePosixPath, int]]] = {split: [] for split in SPLITS}
+    for place in sorted(chips, key=label_of.__getitem__):
+        splits[split_of[place]] += [(file, label_of[place]) for file in chips[place]]
+    splits = {split: rows for split, rows in splits.items() if rows}
+    for split, rows in splits.items():
+        if absent := set(range(len(names))) - {label for _, label in rows}:
+            notes.append(f"The {split} split has no {_few(names[i] for i in sorted(absent))}.")
+    return Layout(names, splits, tuple(notes))
+
+
+def _group_chips(
+    root: Path, files: list[PurePosixPath]
+) -> tuple[dict[Place, list[PurePosixPath]], list[str]]:
+    """The chip files by place, and notes on the other files."""
+    raw = {file.with_suffix("") for file in files if is_phoenix(file)}
+    chips = defaultdict(list)
+    others = defaultdict(list)
+    for file in files:
+        if raw and is_image(file) and file.with_suffix("") in raw:
+            others["previews of raw chips"].append(file)
+        elif is_image(file) or is_phoenix(file):
+            chips[locate(root, file)].append(file)
+        elif file.suffix.lower() not in IGNORED_SUFFIXES:
+            others[f"not {', '.join(IMAGE_SUFFIXES)} or raw MSTAR"].append(file)
+    notes = [
+        f"Left out {len(gone):,} that are {why}: {_few(gone)}." for why, gone in others.items()
+    ]
+    return dict(chips), notes
+
+
+def _refuse_detection(root: Path, files: list[PurePosixPath], places: Collection[Place]) -> None:
+    """Without this check, YOLO's images/ or VOC's JPEGImages/ would pass for a class."""
+    keys = {class_key(place.name) for place in places}
+    images = {file.stem for file in files if is_image(file)}
+    boxes = [file for file in files if file.suffix in (".txt", ".xml") and file.stem in images]
+    folders = {part.casefold() for file in boxes for part in file.parts}
+    if keys & {"images", "jpegimages"} or (
+        boxes and (len(keys) == 1 or folders & {"labels", "annotations"})
+    ):
+        raise InputError(
+            f"{root} looks like detection data (images with box labels), not class folders. "
+            + EXPECTED
+        )
+
+
+def _in_all_folder(place: Place) -> bool:
+    return "all" in map(str.casefold, place.folder.parts)
+
+
+def _assign_splits(root: Path, places: Collection[Place], notes: list[str]) -> dict[Place, str]:
+    """Each place's split, or "" for none. A split's folder outranks the depression."""
+    split_of = {p: p.split or SPLIT_BY_DEPRESSION.get(p.depression, "") for p in places}
+    found = set(split_of.values()) - {""}
+    if not found and len({place.depression for place in places}) == 1:
+        return dict.fromkeys(places, "all")
+    if "test" not in found and "val" in found:
+        return {place: split.replace("val", "test") for place, split in split_of.items()}
+    strays = [place for place in places if not split_of[place] and place.depression is None]
+    if found == {"train"} and strays:
+        folders = {place.folder.parent for place in strays}
+        depths = {len(place.folder.parts) for place in places}
+        if len(folders) > 1 or len(depths) > 1:
+            raise InputError(
+                f"Cannot tell which of {_few(place.folder for place in strays)} in {root} is "
+                "held out from training. Put the held-out class folders in test/."
+            )
+        notes.append(f"Read {folders.pop()} as the test split.")
+        split_of.update(dict.fromkeys(strays, "test"))
+    return split_of
+
+
+def _refuse_ambiguity(root: Path, places: Collection[Place], split_of: dict[Place, str]) -> None:
+    """Refuse to merge folders that may be different things."""
+    seen: dict[tuple[object, ...], tuple[object, Place]] = {}
+    for place in places:
+        split = split_of[place]
+        spelling = ("class", place.folder.parent, class_key(place.name), place.serial)
+        for question, answer, doubt in (
+            (("level", split), place.wrappers, "which level of folders names the class"),
+            (("split", split), place.split_folder, f"which is the {split} split"),
+            (spelling, place.name, "whether these are one class"),
+        ):
+            if answer == "":
+                continue
+            first_answer, first = seen.setdefault(question, (answer, place))
+            if answer != first_answer:
+                raise InputError(
+                    f"{root} holds both {first.folder} and {place.folder}, so it is unclear "
+                    f"{doubt}. {EXPECTED} Rearrange the folders, or give a subfolder."
+                )
+
+
+def _few(items: Iterable[object], limit: int = 6) -> str:
+    """The first few distinct items, for a message."""
+    names = list(Counter(map(str, items)))
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join("the top folder" if name == "." else name for name in names[:limit]) + rest

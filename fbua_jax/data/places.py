@@ -1,0 +1,80 @@
+"""What a chip's path, or its Phoenix header, says about it."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+
+from fbua_jax.data import phoenix
+from fbua_jax.data.files import is_phoenix
+from fbua_jax.data.names import MSTAR_CLASSES, class_key, split_serial
+
+_SPLIT = re.compile(
+    r"(mstar)?(?:(?P<train>train(ing)?)|(?P<test>test(ing)?|eval(uation)?|h[eo]ldout)"
+    r"|(?P<val>val(id(ation)?)?|dev))(set|data|images|\d+(deg)?)?"
+)
+_DEPRESSION = re.compile(r"(\d\d)deg(rees?)?")
+_COLLECTION = re.compile(r"(col|scene)\d+")
+_BARE_SERIAL = re.compile(r"[a-z]?\d+")
+# The release of T72 variants names its class folders by serial number alone.
+_T72_VARIANT = re.compile(r"a(04|05|07|10|32|62|63|64)")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Chips with equal places are kept or left out together."""
+
+    folder: PurePosixPath
+    name: str = ""
+    """The class, as spelled here; empty if nothing names one."""
+    serial: str = ""
+    split: str = ""
+    split_folder: str = ""
+    depression: int | None = None
+    wrappers: tuple[str, ...] = ()
+    """Folders above the class that have no known meaning."""
+
+
+def locate(root: Path, file: PurePosixPath) -> Place:
+    place = _parse(file.parent)
+    if not is_phoenix(file):
+        return place
+    header = phoenix.read_header(root / file)
+    key = class_key(header.target)
+    name = place.name if class_key(place.name) == key else MSTAR_CLASSES.get(key, header.target)
+    return replace(
+        place, name=name, serial=header.serial, depression=header.depression, wrappers=()
+    )
+
+
+@lru_cache(maxsize=64)
+def _parse(folder: PurePosixPath) -> Place:
+    place = Place(folder)
+    for depth, part in enumerate(folder.parts, start=1):
+        word = re.sub(r"[\s_-]", "", part.casefold())
+        bare, serial = split_serial(part)
+        # In train/test/x.png or train/scene1/x.png, only the last folder can be the class.
+        must_be_class = depth == len(folder.parts) and not place.name
+        if (split := _SPLIT.fullmatch(word)) and not (must_be_class and place.split):
+            place = replace(place, split=str(split.lastgroup), split_folder=word)
+        elif depression := _DEPRESSION.fullmatch(word):
+            # What lies above is the name of a release, unless it is the class (T72/17_DEG/).
+            name = place.name if depth == len(folder.parts) else ""
+            place = replace(place, depression=int(depression[1]), name=name, wrappers=())
+        elif _COLLECTION.fullmatch(word) and not must_be_class:
+            continue
+        elif place.name and not bare:
+            place = replace(place, serial=serial)
+        elif place.depression and not place.name and _T72_VARIANT.fullmatch(word):
+            place = replace(place, name="T72", serial=word)
+        elif _is_serial_of(place.name, word):
+            place = replace(place, serial=word)
+        else:
+            wrappers = (*place.wrappers, place.name) if place.name else ()
+            place = replace(place, name=part, serial=serial, wrappers=wrappers)
+    return place
+
+
+def _is_serial_of(name: str, word: str) -> bool:
+    """Whether `word` is a serial number without `SN_`, as in T72/132/ or BTR70/c71/."""
+    return class_key(name) in MSTAR_CLASSES and _BARE_SERIAL.fullmatch(word) is not None
