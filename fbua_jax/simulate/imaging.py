@@ -1,0 +1,36 @@
+"""Image formation. In the far field, back-projection is a Fourier sum along each axis."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Complex, Float, ScalarLike, UInt8
+
+from fbua_jax.simulate.radar import BAND, CROSS_RANGES, WINDOW
+
+# Weights and sums one axis of a phase history, so that a unit point has a unit peak.
+_FOCUS = np.exp(2j * np.pi * np.outer(CROSS_RANGES, BAND)) * WINDOW / WINDOW.sum()
+# Measures one axis of a grid of points and focuses it, keeping the power of white noise.
+# It is real because the window is symmetric.
+_SPREAD = (_FOCUS @ np.exp(-2j * np.pi * np.outer(BAND, CROSS_RANGES))).real
+_SPREAD /= np.linalg.norm(_SPREAD[0])
+
+
+def form_image(history: Complex[Array, "frequency angle"]) -> Complex[Array, "scene scene"]:
+    """Focus a phase history with Taylor weighting."""
+    # Conjugating negates the coordinate: range runs against the row number.
+    return jnp.asarray(_FOCUS.conj()) @ history @ jnp.asarray(_FOCUS.T)
+
+
+def image_of_ground(ground: Complex[Array, "*n scene scene"]) -> Complex[Array, "*n scene scene"]:
+    """The image of one scatterer a pixel, with no need to go through its phase history."""
+    spread = jnp.asarray(_SPREAD)
+    return jax.lax.complex(spread @ ground.real @ spread, spread @ ground.imag @ spread)
+
+
+def display(
+    image: Complex[Array, "*n scene scene"], white: ScalarLike
+) -> UInt8[Array, "*n scene scene"]:
+    """Grey levels linear in magnitude, saturating `white` deviations above each image's mean."""
+    magnitude = jnp.sqrt(image.real**2 + image.imag**2)
+    mean, deviation = (f(magnitude, (-2, -1), keepdims=True) for f in (jnp.mean, jnp.std))
+    return jnp.round(255 * jnp.minimum(magnitude / (mean + white * deviation), 1)).astype(jnp.uint8)
