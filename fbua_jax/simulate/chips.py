@@ -10,14 +10,14 @@ from jaxtyping import Array, Int32, PRNGKeyArray, ScalarLike, UInt8
 
 from fbua_jax.errors import InputError
 from fbua_jax.simulate.blueprints import CLASSES
-from fbua_jax.simulate.imaging import display, form_image, image_of_ground
+from fbua_jax.simulate.imaging import display, form_image, image_of_ground, with_phase_noise
 from fbua_jax.simulate.radar import SCENE, view_from
 from fbua_jax.simulate.scatterers import phase_history
-from fbua_jax.simulate.terrain import CLUTTERS, backscatter, shadow, speckle
+from fbua_jax.simulate.terrain import CLUTTERS, backscatter, illumination, shadow, speckle
 from fbua_jax.simulate.vehicles import Vehicle
 from fbua_jax.simulate.worlds import World, build_world
 
-VERSION = 1  # part of cache keys: raise it whenever the chips change
+VERSION = 2  # part of cache keys: raise it whenever the chips change
 
 # As in a real collection, no vehicle is exactly on its mark.
 HEADING_ERROR = 1.5  # degrees
@@ -49,7 +49,8 @@ def simulate(
     for index, azimuth in enumerate(angles):
         entropy = [world, round(1000 * depression), round(1000 * azimuth)]
         seed = np.random.SeedSequence(entropy).generate_state(2)
-        images[:, index] = np.asarray(_render(seed, scene, azimuth, depression))[..., crop, crop]
+        chunk = _render(seed, scene, float(azimuth), float(depression))
+        images[:, index] = np.asarray(chunk)[..., crop, crop]
     labels = np.repeat(np.arange(len(CLASSES), dtype=np.int32), azimuths * len(CLUTTERS))
     ids = tuple(
         f"{name}_dep{depression:g}_az{azimuth:05.1f}_{clutter}".replace(".", "p")
@@ -66,13 +67,14 @@ def _render(
 
     def chips(task: tuple[PRNGKeyArray, Vehicle]) -> UInt8[Array, "clutters scene scene"]:
         key, vehicle = task
-        pose_key, terrain_key, speckle_key = jax.random.split(key, 3)
+        pose_key, phase_key, terrain_key, speckle_key = jax.random.split(key, 4)
         error = jax.random.uniform(pose_key, (3,), minval=-1)
         view = view_from(jnp.radians(azimuth + HEADING_ERROR * error[0]), jnp.radians(depression))
         shift = CENTRING_ERROR * error[1:]
         solids = jnp.asarray(vehicle.solids)
-        target = form_image(phase_history(vehicle.scatterers, solids, view, shift))
-        lit = ~shadow(solids, view, shift)
+        history = phase_history(vehicle.scatterers, solids, view, shift)
+        target = form_image(with_phase_noise(phase_key, history))
+        lit = illumination(shadow(solids, view, shift))
         # Clutter and thermal noise are Gaussian and pass the same filter, so one draw serves both.
         power = lit[None] * backscatter(terrain_key, world.terrain) + world.terrain.noise
         return display(target[None] + image_of_ground(speckle(speckle_key, power)), world.white)

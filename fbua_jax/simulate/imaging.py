@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Complex, Float, ScalarLike, UInt8
+from jaxtyping import Array, Complex, PRNGKeyArray, ScalarLike, UInt8
 
 from fbua_jax.simulate.radar import BAND, CROSS_RANGES, WINDOW
+
+PHASE_NOISE = 0.15  # radians, from pulse to pulse
 
 # Weights and sums one axis of a phase history, so that a unit point has a unit peak.
 _FOCUS = np.exp(2j * np.pi * np.outer(CROSS_RANGES, BAND)) * WINDOW / WINDOW.sum()
@@ -13,6 +15,13 @@ _FOCUS = np.exp(2j * np.pi * np.outer(CROSS_RANGES, BAND)) * WINDOW / WINDOW.sum
 # It is real because the window is symmetric.
 _SPREAD = (_FOCUS @ np.exp(-2j * np.pi * np.outer(BAND, CROSS_RANGES))).real
 _SPREAD /= np.linalg.norm(_SPREAD[0])
+
+
+def with_phase_noise(
+    key: PRNGKeyArray, history: Complex[Array, "frequency angle"]
+) -> Complex[Array, "frequency angle"]:
+    """What motion compensation leaves behind. It smears bright returns across the picture."""
+    return history * jnp.exp(1j * PHASE_NOISE * jax.random.normal(key, (1, history.shape[1])))
 
 
 def form_image(history: Complex[Array, "frequency angle"]) -> Complex[Array, "scene scene"]:

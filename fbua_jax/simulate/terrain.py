@@ -4,12 +4,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Complex, Float, PRNGKeyArray
+from scipy.ndimage import gaussian_filter1d
 
 from fbua_jax.simulate.radar import CROSS_RANGES, RANGES, SCENE, View
 from fbua_jax.simulate.solids import blocked
 
 CLUTTERS = ("grass", "mix", "road")
+
+# Diffraction and the radar's own motion soften a shadow's edge, most along the grazing beam.
+_PENUMBRA_RANGE, _PENUMBRA_ACROSS = (
+    gaussian_filter1d(np.eye(SCENE), pixels, axis=0) for pixels in (2.0, 0.8)
+)
 
 
 class Terrain(NamedTuple):
@@ -20,6 +27,7 @@ class Terrain(NamedTuple):
     noise: float
     tufts: float  # spread over about half a metre
     patches: float  # spread over about three metres
+    plots: float  # spread from chip to chip
 
 
 def shadow(
@@ -32,6 +40,12 @@ def shadow(
         + (CROSS_RANGES - shift[0])[None, :, None] * view.across
     )
     return blocked(solids, points.reshape(-1, 3), view.to_radar).reshape(SCENE, SCENE)
+
+
+def illumination(shadowed: Bool[Array, "scene scene"]) -> Float[Array, "scene scene"]:
+    """The share of the ground's power that survives a shadow with soft edges."""
+    field = jnp.asarray(_PENUMBRA_RANGE) @ (1.0 - shadowed) @ jnp.asarray(_PENUMBRA_ACROSS.T)
+    return field**2
 
 
 def backscatter(key: PRNGKeyArray, terrain: Terrain) -> Float[Array, "clutters scene scene"]:
@@ -50,8 +64,9 @@ def backscatter(key: PRNGKeyArray, terrain: Terrain) -> Float[Array, "clutters s
     grassy = jnp.clip(verge + 0.5, 0, 1)
     grassy = jnp.stack([jnp.ones_like(grassy), grassy, jnp.zeros_like(grassy)])
 
-    texture = (0.6 + 0.4 * grassy) * (terrain.tufts * tufts + terrain.patches * patches)
-    return (terrain.road + grassy * (terrain.grass - terrain.road)) * jnp.exp(texture)
+    texture = (0.8 + 0.2 * grassy) * (terrain.tufts * tufts + terrain.patches * patches)
+    level = terrain.plots * draws[:, -1:, -1:]
+    return (terrain.road + grassy * (terrain.grass - terrain.road)) * jnp.exp(level + texture)
 
 
 def speckle(key: PRNGKeyArray, power: Float[Array, "*shape"]) -> Complex[Array, "*shape"]:

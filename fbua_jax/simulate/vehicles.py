@@ -11,14 +11,14 @@ from fbua_jax.simulate.blueprints import Part
 from fbua_jax.simulate.scatterers import Scatterers, cylinder, dihedral, plate, trihedral
 from fbua_jax.simulate.solids import corners, half_spaces
 
-SCATTERERS = 512  # on every vehicle; fittings make up the number
+SCATTERERS = 768  # on every vehicle; fittings make up the number
 UP = np.array([0.0, 0.0, 1.0])
 
-# Amplitudes are peak image magnitudes, where grass has a root-mean-square of about 1.
-FITTING = 5.0
-CORNER = 9.0
-WHEEL = 7.0
-FLASH_PER_METRE = 45.0
+# An amplitude of 1 focused to a point is about as bright as grass.
+FITTING = 7.0
+CORNER = 10.0
+WHEEL = 8.0
+FLASH_PER_METRE = 110.0
 
 
 class Vehicle(NamedTuple):
@@ -108,13 +108,15 @@ def _fittings(rng: np.random.Generator, parts: Sequence[Part], count: int) -> It
     # Undersides and the top of the running gear are never seen; running gear is the most ragged.
     gear = np.array([part.wheels > 0 for part in parts])[owners]
     on_top = normals[:, 2] > 0.9
-    weights = areas * np.select([normals[:, 2] < -0.9, gear & on_top, gear], [0, 0, 2.5], 1)
+    weights = areas * np.select([normals[:, 2] < -0.9, gear & on_top, gear], [0, 0, 2], 1)
     # The number is fixed, so each fitting stands for more surface on a larger vehicle.
     typical = FITTING * np.sqrt(weights.sum() / 100)
     for face in rng.choice(len(weights), count, p=weights / weights.sum()):
         at = rng.dirichlet(np.ones(3)) @ triangles[face]
         heading = rng.uniform(0, 2 * np.pi)
         facing = normals[face] * (1, 1, 0) + (0.8 * np.cos(heading), 0.8 * np.sin(heading), 0.3)
-        amplitude = typical * parts[owners[face]].shine * rng.lognormal(-0.3, 0.6)
-        delay = rng.exponential(0.45 if gear[face] else 0.15)
-        yield trihedral(at, facing, amplitude * (0.6 if on_top[face] else 1), delay)
+        amplitude = typical * parts[owners[face]].shine * rng.lognormal(-0.1, 0.5)
+        # A wave that rattles about before it leaves comes back late and weak.
+        delay = rng.exponential(0.9 if gear[face] else 0.5)
+        loss = np.exp(-delay / 2.5) * (0.7 if on_top[face] else 1)
+        yield trihedral(at, facing, amplitude * loss, delay)

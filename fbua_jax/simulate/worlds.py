@@ -19,15 +19,16 @@ class World(NamedTuple):
 def build_world(seed: int) -> World:
     """Draw a world. These are small tables, so NumPy makes them with nothing to compile."""
     rng = np.random.default_rng(seed)
-    grass = _power(rng.uniform(-1.5, 2))
+    grass = _power(rng.uniform(-3.5, 0))
     terrain = Terrain(
         grass=grass,
-        road=grass * _power(rng.uniform(-5, -2.5)),
-        noise=grass * _power(rng.uniform(-15, -12)),
-        tufts=rng.uniform(0.4, 0.7),
+        road=grass * _power(rng.uniform(-4, -2)),
+        noise=grass * _power(rng.uniform(-14, -11)),
+        tufts=rng.uniform(0.55, 0.8),
         patches=rng.uniform(0.08, 0.25),
+        plots=rng.uniform(0.25, 0.5),
     )
-    white = rng.uniform(3.6, 5.0)
+    white = rng.uniform(4.0, 5.2)
     vehicles = [build_vehicle(rng, BLUEPRINTS[name]) for name in CLASSES]
     return World(jax.tree.map(lambda *fields: np.stack(fields), *vehicles), terrain, white)
 
