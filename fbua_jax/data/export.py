@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from fbua_jax.data.chips import Chips, Dataset
+from fbua_jax.data.layout import SPLITS
 from fbua_jax.errors import InputError
 
 GAP = 4  # pixels between the chips of a sheet
@@ -32,7 +34,7 @@ def write_folders(dataset: Dataset, path: str | os.PathLike[str]) -> None:
                 raise InputError(f"Two chips would be written to {file}. Give each its own id.")
             images[file] = image
     splits = {file.parts[0] for file in images}
-    for split in splits:
+    for split in sorted({*splits, *SPLITS}):
         for file in (root / split, *(root / split).rglob("*")):
             if file.is_file() and file.relative_to(root) not in images:
                 raise InputError(f"{file} is not part of this data set. Write to an empty folder.")
@@ -52,23 +54,25 @@ def write_folders(dataset: Dataset, path: str | os.PathLike[str]) -> None:
 
 
 def contact_sheet(chips: Chips, per_class: int = 10) -> Image.Image:
-    """One named row for each class, of chips spread evenly through it."""
+    """One named row for each class, of the same random chips every time."""
     if per_class < 1:
         raise InputError(f"A contact sheet needs at least 1 chip per class; got {per_class}.")
     font = ImageFont.load_default(14)
+    # Pillow's own font has no accents, and would draw boxes for them.
+    letters = [unicodedata.normalize("NFD", name) for name in chips.classes]
+    names = ["".join(c for c in name if not unicodedata.combining(c)) for name in letters]
     side = chips.images.shape[1]
     step = side + GAP
-    left = int(max(font.getlength(name) for name in chips.classes)) + 4 * GAP
+    left = int(max(font.getlength(name) for name in names)) + 4 * GAP
     columns = min(per_class, int(np.bincount(chips.labels, minlength=1).max()))
     sheet = Image.new("L", (left + columns * step, GAP + len(chips.classes) * step), 255)
-    for label, name in enumerate(chips.classes):
+    for label, name in enumerate(names):
         top = GAP + label * step
         ImageDraw.Draw(sheet).text((2 * GAP, top + side // 2), name, 0, font, anchor="lm")
-        rows = np.flatnonzero(chips.labels == label)
-        shown = min(columns, len(rows))
-        for column in range(shown):
-            image = chips.images[rows[column * len(rows) // shown]]
-            sheet.paste(_picture(image), (left + column * step, top))
+        # MSTAR's files circle the target several times, so even steps would repeat one azimuth.
+        rows = np.random.default_rng(label).permutation(np.flatnonzero(chips.labels == label))
+        for column, row in enumerate(sorted(rows[:columns])):
+            sheet.paste(_picture(chips.images[row]), (left + column * step, top))
     return sheet
 
 

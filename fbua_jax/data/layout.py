@@ -1,12 +1,12 @@
 """Deciding which files are read, as which class and in which split."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from fbua_jax.data.files import IMAGE_SUFFIXES, is_image, is_phoenix, list_files
-from fbua_jax.data.names import STANDARD_SERIALS, class_key, find_class
+from fbua_jax.data.names import MSTAR_CLASSES, STANDARD_SERIALS, class_key, find_class
 from fbua_jax.data.places import Place, locate
 from fbua_jax.errors import InputError
 
@@ -31,11 +31,15 @@ def survey(root: Path, classes: Sequence[str] | None) -> Layout:
     _refuse_detection(root, files, chips)
     asked = {class_key(name) for name in classes or ()}
 
-    def leave_out(reason: str, unwanted: Callable[[Place], object]) -> None:
+    def leave_out(
+        reason: str,
+        unwanted: Callable[[Place], object],
+        describe: Callable[[Place], object] = lambda place: place.folder,
+    ) -> None:
         gone = {place: chips.pop(place) for place in list(chips) if unwanted(place)}
         if gone:
             count = sum(map(len, gone.values()))
-            notes.append(f"Left out {count:,} {reason}: {_few(place.folder for place in gone)}.")
+            notes.append(f"Left out {count:,} {reason}: {_few(map(describe, gone))}.")
         if not chips:
             raise InputError(f"{root} has no chips to read. {' '.join([*notes, EXPECTED])}")
 
@@ -49,30 +53,21 @@ def survey(root: Path, classes: Sequence[str] | None) -> Layout:
     leave_out(
         "at depressions other than 17° and 15°",
         lambda place: place.depression is not None and not split_of[place],
+        lambda place: f"{place.depression}_DEG",
     )
     leave_out("outside any split", lambda place: not split_of[place])
     _refuse_ambiguity(root, chips, split_of)
 
-    serials = {(split_of[place], class_key(place.name), place.serial) for place in chips}
-
-    def is_variant(place: Place) -> bool:
-        key = class_key(place.name)
-        standard = STANDARD_SERIALS.get(key)
-        return place.serial not in ("", standard) and (split_of[place], key, standard) in serials
-
-    leave_out("with serial numbers other than BMP2's 9563 and T72's 132", is_variant)
-
-    # Where spellings differ, the training split's comes last and wins.
-    latest_first = sorted(chips, key=lambda p: (SPLITS.index(split_of[p]), p.name), reverse=True)
-    found = sorted({class_key(place.name): place.name for place in latest_first}.values())
+    variants = _variants(chips, split_of, notes)
+    leave_out(
+        "with serial numbers other than BMP2's 9563 and T72's 132",
+        lambda place: place in variants,
+        _vehicle,
+    )
+    names = _name_classes(chips, split_of, classes, notes)
     if classes is not None:
-        if len({find_class(name, found) for name in classes}) < max(len(classes), 1):
-            raise InputError(f"--classes must name each class once; got {list(classes)}.")
-        leave_out("not in --classes", lambda place: class_key(place.name) not in asked)
-    elif all(map(str.isdecimal, found)) and found != sorted(found, key=int):
-        notes.append(f"Classes are sorted as text ({_few(found)}); --classes sets another order.")
+        leave_out("not in --classes", lambda p: class_key(p.name) not in asked, lambda p: p.name)
 
-    names = tuple(classes or found)
     label_of = {place: find_class(place.name, names) for place in chips}
     splits: dict[str, list[tuple[PurePosixPath, int]]] = {split: [] for split in SPLITS}
     for place in sorted(chips, key=label_of.__getitem__):
@@ -145,6 +140,53 @@ def _assign_splits(root: Path, places: Collection[Place], notes: list[str]) -> d
     return split_of
 
 
+def _variants(
+    places: Collection[Place], split_of: dict[Place, str], notes: list[str]
+) -> set[Place]:
+    """The vehicles that the standard condition omits, in splits that hold the standard one."""
+    present = {(split_of[place], class_key(place.name), place.serial) for place in places}
+    variants, stand_ins = set(), []
+    for place in places:
+        key = class_key(place.name)
+        if key in STANDARD_SERIALS and place.serial not in ("", STANDARD_SERIALS[key]):
+            if (split_of[place], key, STANDARD_SERIALS[key]) in present:
+                variants.add(place)
+            else:
+                stand_ins.append(place)
+    if stand_ins:
+        notes.append(f"Kept for want of the standard vehicle: {_few(map(_vehicle, stand_ins))}.")
+    return variants
+
+
+def _vehicle(place: Place) -> str:
+    return f"{MSTAR_CLASSES[class_key(place.name)]} SN_{place.serial.upper()}"
+
+
+def _name_classes(
+    places: Collection[Place],
+    split_of: dict[Place, str],
+    asked: Sequence[str] | None,
+    notes: list[str],
+) -> tuple[str, ...]:
+    """The classes in the order of their labels."""
+    # Where spellings differ, the training split's comes last and wins.
+    ordered = sorted(places, key=lambda p: (SPLITS.index(split_of[p]), p.name), reverse=True)
+    spelling = {class_key(place.name): place.name for place in ordered}
+    found = sorted(spelling.values())
+    if asked is None:
+        if all(map(str.isdecimal, found)) and found != sorted(found, key=int):
+            notes.append(f"Classes are sorted as text ({_few(found)}); --classes sets the order.")
+        return tuple(found)
+    keys = set(map(class_key, asked))
+    if not asked or len(keys) < len(asked):
+        raise InputError(f"--classes must name each class once; got {list(asked)}.")
+    # The data may lack a class of a model's list. Beside an unclaimed folder, it is likely a typo.
+    if spelling.keys() - keys:
+        for name in asked:
+            find_class(name, found)
+    return tuple(asked)
+
+
 def _refuse_ambiguity(root: Path, places: Collection[Place], split_of: dict[Place, str]) -> None:
     """Refuse to merge folders that may be different things."""
     seen: dict[tuple[object, ...], tuple[object, Place]] = {}
@@ -166,8 +208,8 @@ def _refuse_ambiguity(root: Path, places: Collection[Place], split_of: dict[Plac
                 )
 
 
-def _few(items: Iterable[object], limit: int = 6) -> str:
+def _few(items: Iterable[object], limit: int = 10) -> str:
     """The first few distinct items, for a message."""
-    names = list(Counter(map(str, items)))
+    names = list(dict.fromkeys(map(str, items)))
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join("the top folder" if name == "." else name for name in names[:limit]) + rest

@@ -52,6 +52,6 @@ def find_class(name: str, classes: Sequence[str]) -> int:
         raise InputError(
             f"Class '{name}' matches {len(matches) or 'none'} of: {', '.join(classes)}. Classes "
             "are matched by name, ignoring case, spaces, '_', '-' and serial numbers. "
-            "Rename the folder, or choose the classes with --classes."
+            "Correct the name, or choose the classes with --classes."
         )
     return matches[0]

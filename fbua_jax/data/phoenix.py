@@ -51,3 +51,19 @@ def read_magnitudes(file: Path, header: Header) -> NDArray[np.float32]:
     rows, columns = header.shape
     values = np.fromfile(file, ">f4", rows * columns, offset=header.offset)
     return values.astype(np.float32).reshape(rows, columns)
+
+
+def white_level(magnitudes: NDArray[np.float32]) -> float:
+    """The magnitude that the public JPEG of this chip shows as white.
+
+    Their contrast stretch spans the distance from the fullest bin of the chip's 8-bit histogram
+    to the first of its emptiest. A histogram unlike a radar's, whose emptiest bin comes first,
+    is left unstretched.
+    """
+    peak, spread = float(magnitudes.max()), float(np.ptp(magnitudes))
+    if not spread:
+        return peak or 1
+    levels = np.rint((magnitudes - magnitudes.min()) / spread * 255).astype(int)
+    counts = np.bincount(levels.ravel(), minlength=256)
+    span = int(counts.argmin() - counts.argmax())
+    return peak * span / 255 if span > 0 else peak

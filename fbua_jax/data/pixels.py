@@ -12,8 +12,6 @@ from fbua_jax.data.files import is_phoenix
 from fbua_jax.errors import InputError
 
 MAX_PIXELS = 8192 * 8192
-# The public JPEGs saturate the brightest 0.1% to 0.8% of each chip.
-PHOENIX_WHITE_QUANTILE = 0.996
 COLOUR_TOLERANCE = 8  # grey levels between channels that compression can explain
 
 
@@ -44,7 +42,7 @@ def read_pixels(file: Path, scale: float | None) -> tuple[NDArray[np.float32], s
         white, remark = scale, f"are scaled with white at {scale:g}"
         remark += " and saturate above it" if high > scale else ""
     elif is_phoenix(file):
-        white = float(np.quantile(values, PHOENIX_WHITE_QUANTILE)) or high or 1
+        white = phoenix.white_level(values)
         remark = "are raw and scaled one by one, like the public JPEGs; --scale sets one white"
     else:
         white = 1 if values.dtype.kind == "f" else 65535

@@ -11,7 +11,7 @@ from fbua_jax.data.names import MSTAR_CLASSES, class_key, split_serial
 
 _SPLIT = re.compile(
     r"(mstar)?(?:(?P<train>train(ing)?)|(?P<test>test(ing)?|eval(uation)?|h[eo]ldout)"
-    r"|(?P<val>val(id(ation)?)?|dev))(set|data|images|\d+(deg)?)?"
+    r"|(?P<val>val(id(ation)?)?|dev))(?:set|data|images|\d+(?:deg)?)?"
 )
 _DEPRESSION = re.compile(r"(\d\d)deg(rees?)?")
 _COLLECTION = re.compile(r"(col|scene)\d+")
@@ -59,7 +59,8 @@ def _parse(folder: PurePosixPath) -> Place:
             place = replace(place, split=str(split.lastgroup), split_folder=word)
         elif depression := _DEPRESSION.fullmatch(word):
             # What lies above is the name of a release, unless it is the class (T72/17_DEG/).
-            name = place.name if depth == len(folder.parts) else ""
+            is_class = depth == len(folder.parts) or class_key(place.name) in MSTAR_CLASSES
+            name = place.name if is_class else ""
             place = replace(place, depression=int(depression[1]), name=name, wrappers=())
         elif _COLLECTION.fullmatch(word) and not must_be_class:
             continue
