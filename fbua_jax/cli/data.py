@@ -1,0 +1,106 @@
+"""`fbua data`: what a folder of chips holds."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tyro
+
+from fbua_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from fbua_jax.data import Chips, Dataset
+
+
+@dataclass(frozen=True)
+class Data:
+    """Show what a folder of chips holds: counts, brightness, files left out and duplicates."""
+
+    path: tyro.conf.Positional[Path]
+    """Class folders, alone or inside train/ and test/, or a public release of MSTAR."""
+    json: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Print JSON instead of a table."""
+    crop: int = 88
+    """Side of the centre crop, in pixels."""
+    scale: float | None = None
+    """Raw magnitude that maps to white. By default 65535 for 16-bit files, 1 for floats, and a
+    level set chip by chip for raw MSTAR files."""
+    classes: tuple[str, ...] | None = None
+    """Classes to read, in order. By default all of them, sorted by name."""
+    sheet: Path | None = None
+    """Write a contact sheet of the first split to this .png file."""
+
+    def run(self) -> None:
+        from fbua_jax.data import read
+
+        if self.sheet and self.sheet.suffix.lower() != ".png":
+            raise InputError(f"--sheet must be a .png file, such as sheet.png; got {self.sheet}.")
+        dataset = read(self.path, crop=self.crop, scale=self.scale, classes=self.classes)
+        if self.sheet:
+            _save_sheet(next(iter(dataset.splits.values())), self.sheet)
+        if self.json:
+            print(json.dumps(_summary(dataset), indent=2))
+        else:
+            _show(_summary(dataset))
+
+
+def _summary(dataset: Dataset) -> dict[str, Any]:
+    splits = {}
+    for split, chips in dataset.splits.items():
+        means = chips.images.mean(axis=(1, 2, 3))
+        by_class = {name: means[chips.labels == i] for i, name in enumerate(chips.classes)}
+        present = {name: values for name, values in by_class.items() if len(values)}
+        splits[split] = {
+            "images": len(chips),
+            "classes": {name: len(values) for name, values in present.items()},
+            "brightness": {
+                name: round(float(values.mean()), 6) for name, values in present.items()
+            },
+        }
+    return {
+        "name": dataset.name,
+        "classes": dataset.classes,
+        "splits": splits,
+        "duplicates": dataset.duplicates,
+        "notes": dataset.notes,
+    }
+
+
+def _show(summary: dict[str, Any]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE, show_footer=True)
+    table.add_column("class", "total", overflow="fold")
+    for name, split in summary["splits"].items():
+        table.add_column(f"{name}\nchips", f"{split['images']:,}", justify="right")
+        table.add_column("mean\nof 255", justify="right")
+    for name in summary["classes"]:
+        cells = [name]
+        for split in summary["splits"].values():
+            count, mean = split["classes"].get(name, 0), split["brightness"].get(name)
+            cells += [f"{count:,}", f"{255 * mean:.1f}" if count else "-"]
+        table.add_row(*cells)
+
+    # Names come from the user's disk: `[red]x` and `:ship:` must stay as they are.
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(summary["name"], style="bold")
+    console.print(table)
+    for note in summary["notes"]:
+        console.print(note, soft_wrap=True)
+    if len(summary["splits"]) > 1 and not summary["duplicates"]:
+        console.print("No duplicates across splits.")
+
+
+def _save_sheet(chips: Chips, file: Path) -> None:
+    from fbua_jax.data import contact_sheet
+
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        contact_sheet(chips).save(file)
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error}. Choose another --sheet.") from error
