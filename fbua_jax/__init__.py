@@ -1,0 +1,46 @@
+"""Measure how easily SAR image classifiers are fooled. Names load on first use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fbua_jax import attacks, data, models, objectives, perturbations, simulate
+    from fbua_jax.devices import compile_step, split_cores
+    from fbua_jax.errors import InputError
+    from fbua_jax.threat import Threat
+    from fbua_jax.types import Attack, Batch, Info, Mode, Model, Output, State
+
+__all__ = [
+    "Attack",
+    "Batch",
+    "Info",
+    "InputError",
+    "Mode",
+    "Model",
+    "Output",
+    "State",
+    "Threat",
+    "attacks",
+    "compile_step",
+    "data",
+    "models",
+    "objectives",
+    "perturbations",
+    "simulate",
+    "split_cores",
+]
+
+_HOMES = {
+    "compile_step": "devices",
+    "split_cores": "devices",
+    "InputError": "errors",
+    "Threat": "threat",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in _HOMES or name[0].isupper():
+        return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'types')}"), name)
+    return import_module(f"{__name__}.{name}")

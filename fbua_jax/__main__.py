@@ -1,0 +1,3 @@
+from fbua_jax.cli import main
+
+main()

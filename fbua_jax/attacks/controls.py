@@ -1,0 +1,38 @@
+"""Perturbations made with no model at all. An attack has shown something only if it beats them."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from fbua_jax.errors import require_known
+from fbua_jax.threat import Threat, resize
+from fbua_jax.types import Delta, Shape
+
+_COARSE_GRID = 8
+
+# Each is drawn for a budget of one.
+_PATTERNS = {
+    "uniform": lambda key, shape: jax.random.uniform(key, shape, minval=-1, maxval=1),
+    "gaussian": lambda key, shape: jax.random.normal(key, shape) / 3,
+    "sign": lambda key, shape: jax.random.rademacher(key, shape, jnp.float32),
+    "smooth": lambda key, shape: _smooth_field(key, shape),
+    "offset_up": lambda key, shape: jnp.ones(shape),
+    "offset_down": lambda key, shape: -jnp.ones(shape),
+}
+CONTROLS = tuple(_PATTERNS)
+OFFSETS = ("offset_up", "offset_down")  # no seed changes these
+
+
+def control(name: str, key: PRNGKeyArray, shape: Shape, threat: Threat) -> Delta:
+    """Under an L2 budget every control is scaled to use all of it."""
+    require_known("control", name, CONTROLS)
+    pattern = _PATTERNS[name](key, shape)
+    if threat.norm == "l2":
+        pattern /= threat.measure(pattern)
+    return threat.project(threat.eps * pattern)
+
+
+def _smooth_field(key: PRNGKeyArray, shape: Shape) -> Delta:
+    field = resize(jax.random.normal(key, (_COARSE_GRID, _COARSE_GRID, shape[-1])), shape[0])
+    # Most pixels end at the budget, as an attack's do; a fainter field would be a weak control.
+    return jnp.clip(2 * field / field.std(), -1, 1)

@@ -1,0 +1,71 @@
+"""Attacks by name, built in or the user's own."""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from fbua_jax.attacks.data_free import fff, gd_uap
+from fbua_jax.attacks.deepfool import deepfool_uap
+from fbua_jax.attacks.descent import cosine_uap, df_uap, universal
+from fbua_jax.errors import require
+from fbua_jax.plugins import fingerprint, resolve
+from fbua_jax.threat import Threat
+from fbua_jax.types import Attack, Batch, Images, Info, Model, State
+
+VERSION = 1  # raise it when a built-in attack or the crafting loop would give another δ
+
+ATTACKS: dict[str, Callable[[Threat], Attack]] = {
+    "deepfool_uap": deepfool_uap,
+    "df_uap": df_uap,
+    "cosine_uap": cosine_uap,
+    "fff": fff,
+    "gd_uap": gd_uap,
+    "gd_uap_range": partial(gd_uap, prior="range"),
+    "gd_uap_data": partial(gd_uap, prior="data"),
+}
+
+
+def named(name: str, threat: Threat) -> Attack:
+    """A plug-in is a function of a `Threat`, or an objective `(model, delta, batch)`."""
+    found = resolve("attack", name, ATTACKS)
+    if _accepts(found, 1):
+        attack = found(threat)
+    else:
+        attack = universal(found, threat, random_start=True) if _accepts(found, 3) else None
+    require(
+        isinstance(attack, Attack),
+        f"{name} must be a function `(threat) -> Attack` or `(model, delta, batch) -> losses`.",
+    )
+    return attack
+
+
+def plugin_version(name: str, threat: Threat, model: Model, side: int) -> str:
+    """Changes with the source of a plug-in's module, and with what it computes.
+
+    Only the shapes of the model's variables are used.
+    """
+    attack = named(name, threat)
+
+    def first_step(key: PRNGKeyArray, model: Model, images: Images) -> tuple[State, Info]:
+        rows = jnp.arange(len(images))
+        batch = Batch(images, rows, rows >= 0, rows, model(images).logits)
+        return attack.step(attack.init(key, images.shape[1:]), model, batch)
+
+    computed = fingerprint(first_step, jax.random.key(0), model, jnp.zeros((2, side, side, 1)))
+    source = inspect.getsource(import_module(name.partition(":")[0]))
+    return hashlib.sha256(repr((VERSION, computed, source, attack[2:])).encode()).hexdigest()
+
+
+def _accepts(function: Any, arguments: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,73 @@
+"""The commands that use JAX. Each imports it only when it runs, so `--help` is instant."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fbua_jax.options import CraftOptions, Hosts, TrainOptions, TransferOptions
+from fbua_jax.settings import check_seed
+
+_CACHE_BYTES = 2**30
+
+
+def start_jax(hosts: Hosts) -> bool:
+    """Settings that a program may choose but a library may not. Says if cores became devices."""
+    import jax
+    import platformdirs
+
+    from fbua_jax import devices
+
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        cache = platformdirs.user_cache_path("fbua-jax") / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if hosts.coordinator:
+        devices.join_hosts(hosts.coordinator, hosts.processes, hosts.process)
+        return False
+    return devices.split_cores()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transfer(TransferOptions):
+    """Craft universal perturbations on simulated chips, and score them on victims."""
+
+    def run(self) -> None:
+        from fbua_jax.studies.transfer.run import run
+
+        run(self, start_jax(self.hosts))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(TrainOptions):
+    """Train a classifier. Run it again to resume."""
+
+    def run(self) -> None:
+        from fbua_jax.studies.train_one import run
+
+        run(self, start_jax(self.hosts))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Craft(CraftOptions):
+    """Craft one universal perturbation."""
+
+    def run(self) -> None:
+        from fbua_jax.studies.craft_one import run
+
+        run(self, start_jax(self.hosts))
+
+
+@dataclass(frozen=True)
+class Simulate:
+    """Write simulated chips as train/ and test/ class folders, with a contact sheet."""
+
+    out: Path
+    """The folder to write."""
+    seed: int = 0
+    """Which world: its vehicles, terrain and brightness."""
+
+    def run(self) -> None:
+        from fbua_jax.studies.simulate_one import run
+
+        start_jax(Hosts())
+        run(self.out, check_seed(self.seed))

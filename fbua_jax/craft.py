@@ -1,0 +1,104 @@
+"""The crafting loop: run a universal attack over chips."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from fbua_jax.data import Chips
+from fbua_jax.devices import compile_step, replicate
+from fbua_jax.errors import require
+from fbua_jax.evaluate import adding, predictor, scores
+from fbua_jax.settings import Crafting
+from fbua_jax.threat import Threat, resize
+from fbua_jax.types import Attack, Batch, Models, Progress, members, silent
+
+
+class Crafted(NamedTuple):
+    delta: np.ndarray
+    steps: int
+    moved: bool  # false: the attack failed, and δ is only its starting point
+    fooled: float  # share of the crafting chips, of those that the models get right
+    goal: float | None  # the share at which the attack would have stopped
+
+    @property
+    def warning(self) -> str | None:
+        if not self.moved:
+            return "failed: the perturbation never moved from its start"
+        if self.goal is not None and self.fooled < self.goal:
+            return f"stopped at its limit, short of fooling {self.goal:.0%} of the crafting chips"
+        return None
+
+
+def craft(
+    attack: Attack,
+    model: Models,
+    chips: Chips,
+    threat: Threat,
+    settings: Crafting | None = None,
+    seed: int = 0,
+    side: int | None = None,
+    progress: Progress = silent,
+) -> Crafted:
+    """Craft a δ for the chips as they are, or enlarged to `side`. It ends within `threat`."""
+    settings, rng = settings or Crafting(), np.random.default_rng(seed)
+    if settings.chips is not None:
+        chips = chips.take(rng.permutation(len(chips))[: settings.chips])
+    side = side or chips.images.shape[1]
+    model = replicate(model)
+    predictors = [predictor(member) for member in members(model)]
+    clean = scores(predictors, chips.images)
+    right = np.argmax(clean, -1) == chips.labels
+    require(
+        right.any(),
+        "The model gets none of the crafting chips right. Check the class order and --scale.",
+    )
+
+    def fooled(delta: np.ndarray) -> float:
+        logits = scores(predictors, chips.images, adding(delta))
+        return float((np.argmax(logits, -1) != chips.labels)[right].mean())
+
+    per_epoch = -(-len(chips) // settings.batch)
+    steps = settings.steps or attack.steps or settings.epochs * per_epoch
+    step = compile_step(attack.step)
+    state = attack.init(jax.random.key(seed), (side, side, 1), threat.eps)
+    first, done, pulled = np.asarray(state.delta), 0, False
+    for rows in islice(_batches(rng, chips.labels, settings.batch, attack.balance), steps):
+        progress(done, steps)
+        cached = tuple(logits[rows] for logits in clean)
+        images, real = resize(chips.images[rows], side), rows >= 0
+        batch = Batch(
+            images,
+            chips.labels[rows],
+            real,
+            rows,
+            cached if isinstance(model, tuple) else cached[0],
+        )
+        state.delta.block_until_ready()  # stay one step ahead, so that batches do not pile up
+        state, info = step(state, model, batch)
+        pulled = pulled or info.gradient is None or bool(np.any(info.gradient))
+        done += 1
+        if attack.goal and done % per_epoch == 0 and fooled(np.asarray(state.delta)) >= attack.goal:
+            break
+    last = np.asarray(state.delta)
+    require(np.isfinite(last).all(), "The attack's perturbation became NaN. Check its objective.")
+    delta = np.asarray(threat.project(last))
+    return Crafted(delta, done, bool(pulled and (last != first).any()), fooled(delta), attack.goal)
+
+
+def _batches(
+    rng: np.random.Generator, labels: np.ndarray, size: int, balance: tuple[int, ...]
+) -> Iterator[np.ndarray]:
+    """Rows of shuffled batches, without end. −1 fills the last batch of each pass."""
+    chosen = np.isin(labels, balance)
+    groups = np.flatnonzero(chosen), np.flatnonzero(~chosen)
+    require(
+        not balance or all(map(len, groups)), "The chips must hold classes to move and to keep."
+    )
+    while balance:
+        yield np.concatenate([rng.choice(group, size // 2) for group in groups])
+    while True:
+        order = np.pad(rng.permutation(len(labels)), (0, -len(labels) % size), constant_values=-1)
+        yield from order.reshape(-1, size)

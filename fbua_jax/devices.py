@@ -1,0 +1,137 @@
+"""Compiler options, and how work is shared between devices and hosts."""
+
+import os
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from fbua_jax.types import Batch, Info, Models, State, Step
+
+T = TypeVar("T")
+AXIS = "devices"
+_MAX_CPU_DEVICES = 8  # a batch of 32 leaves each of them four images
+
+_CPU_OPTIONS = {
+    # Leaves out the library's convolution, which is slower than XLA's own.
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    ),
+    "xla_cpu_prefer_vector_width": 512,
+}
+
+
+def on_cpu() -> bool:
+    """The one place where tuned or plain forms are chosen."""
+    return jax.default_backend() == "cpu"
+
+
+def tuned_jit(function: Callable[..., T], **options: Any) -> Callable[..., T]:
+    """`jax.jit` with this backend's compiler options. Only an outermost jit may carry them."""
+    return jax.jit(function, compiler_options=_CPU_OPTIONS if on_cpu() else None, **options)
+
+
+def split_cores() -> bool:
+    """Make each CPU core a device, unless a number was asked for. Call it before using JAX.
+
+    XLA shares small operations between threads poorly, so whole images per core run up to twice
+    as fast. Returns whether the devices now in use are such cores.
+    """
+    flags = os.environ.get("XLA_FLAGS", "")
+    if jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in flags:
+        return False
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    jax.config.update("jax_num_cpu_devices", min(cores or 1, _MAX_CPU_DEVICES))
+    return on_cpu()
+
+
+def mesh() -> Mesh:
+    """All devices of all hosts, or inside `jax.default_device` that one alone."""
+    chosen = jax.config.jax_default_device
+    return Mesh(np.array([chosen] if isinstance(chosen, jax.Device) else jax.devices()), (AXIS,))
+
+
+def replicate(tree: T) -> T:
+    """Copy to every device the arrays that are not there yet."""
+    everywhere = NamedSharding(mesh(), P())
+
+    def place(x: Any) -> jax.Array:
+        return x if getattr(x, "sharding", None) == everywhere else jax.device_put(x, everywhere)
+
+    return jax.tree.map(place, tree)
+
+
+def total(tree: T, axis_name: str | None) -> T:
+    """Sum over the devices along `axis_name`, if there is one."""
+    return tree if axis_name is None else lax.psum(tree, axis_name)
+
+
+def positions(rows: int, axis_name: str | None) -> jax.Array:
+    """Where this device's rows stand in the whole batch."""
+    return lax.iota(np.int32, rows) + (0 if axis_name is None else rows * lax.axis_index(axis_name))
+
+
+def shard(function: Callable[..., T], devices: Mesh, axis: int = 0) -> Callable[..., T]:
+    """Share the last argument, a `Batch`, along `axis`; the function gets an `axis_name`.
+
+    As under `pmap`, gradients are each device's own until summed with `total`. The result must be
+    the same on every device.
+    """
+
+    def sharded(*arguments: Any) -> T:
+        if devices.size == 1:
+            return function(*arguments, axis_name=None)
+        *shared, batch = arguments
+        return jax.shard_map(
+            partial(function, axis_name=AXIS),
+            mesh=devices,
+            in_specs=(*[P()] * len(shared), P(*[None] * axis, AXIS)),
+            out_specs=P(),
+            check_vma=False,
+        )(*shared, batch.padded(devices.size, axis))
+
+    return sharded
+
+
+@cache
+def _compiled(function: Callable[..., T], devices: Mesh) -> Callable[..., T]:
+    return tuned_jit(shard(function, devices))
+
+
+def spread(function: Callable[..., T]) -> Callable[..., T]:
+    """Compile `function(..., batch, axis_name)` so that each device takes its share of rows."""
+    return lambda *arguments: _compiled(function, mesh())(*replicate(arguments))
+
+
+def compile_step(step: Step) -> Callable[[State, Models, Batch], tuple[State, Info]]:
+    """An attack's step as the library runs it: tuned, and over all devices."""
+    return spread(step)
+
+
+def join_hosts(coordinator: str, processes: int, process: int) -> None:
+    """Connect to the other hosts of one run. Nothing is detected, so no other host is asked."""
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process,
+        coordinator_bind_address=coordinator,
+        cluster_detection_method="deactivate",
+    )
+
+
+def is_leader() -> bool:
+    """Of several hosts, only the first writes files."""
+    return jax.process_index() == 0
+
+
+def leaders_answer(answer: bool) -> bool:
+    """Wait for every host, and return what the first one passed."""
+    if jax.process_count() == 1:
+        return answer
+    return bool(multihost_utils.process_allgather(np.array(answer))[0])

@@ -1,0 +1,71 @@
+"""The evaluation loop. It needs only a predictor: images in, class scores out, never traced."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from fbua_jax.devices import mesh, replicate, spread
+from fbua_jax.errors import require
+from fbua_jax.threat import perturb, resize
+from fbua_jax.types import Batch, Model, Progress, silent
+
+Predictor = Callable[[np.ndarray], np.ndarray]
+Change = Callable[[np.ndarray, np.ndarray], np.ndarray]  # images and their rows, to new images
+
+VERSION = 1  # raise it when the same models and perturbation would score differently
+_BLOCK = 512  # images held at once, whatever the size of the data
+_CALL_SIZE = 4  # micro-batches a device in one call
+
+
+def batch_logits(model: Model, batch: Batch, axis_name: str | None = None) -> Array:
+    """The logits of the whole batch, computed in micro-batches."""
+    logits = lax.map(lambda x: model(x).logits, batch.chunked(model.micro_batch).images)
+    logits = logits.reshape(-1, logits.shape[-1])[: len(batch)]
+    return logits if axis_name is None else lax.all_gather(logits, axis_name, tiled=True)
+
+
+def call_size(model: Model) -> int:
+    return min(_CALL_SIZE * model.micro_batch * mesh().size, _BLOCK)
+
+
+def predictor(model: Model) -> Predictor:
+    """Run `model` over all devices. Calls are padded to one size, so it compiles once."""
+    model, run, size = replicate(model), spread(batch_logits), call_size(model)
+
+    def predict(images: np.ndarray) -> np.ndarray:
+        calls = np.arange(len(images) + -len(images) % size).reshape(-1, size)
+        logits = [run(model, Batch(images.take(rows, 0, mode="clip"), None)) for rows in calls]
+        return np.concatenate([part[:size] for part in jax.device_get(logits)])[: len(images)]
+
+    return predict
+
+
+def adding(delta: np.ndarray) -> Change:
+    """Add δ and clip, after enlarging the images to its size."""
+    return lambda images, rows: np.asarray(perturb(resize(images, len(delta)), delta))
+
+
+def scores(
+    predictors: Sequence[Predictor],
+    images: np.ndarray,
+    change: Change | None = None,
+    progress: Progress = silent,
+) -> list[np.ndarray]:
+    """Each predictor's [n, classes] scores. The changed images are made once for all of them."""
+    require(len(images), "There are no images to score.")
+    require(
+        images.min() >= 0 and images.max() <= 1,
+        f"Images must be in [0, 1] and free of NaN; got {images.min():g} to {images.max():g}.",
+    )
+    blocks = []
+    for first in range(0, len(images), _BLOCK):
+        progress(first, len(images))
+        block = images[first : first + _BLOCK]
+        block = change(block, first + np.arange(len(block))) if change else block
+        blocks.append([predict(block) for predict in predictors])
+    joined = [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
+    require(not any(np.isnan(part).any() for part in joined), "A model gave NaN as a class score.")
+    return joined

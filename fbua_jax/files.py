@@ -1,0 +1,60 @@
+"""Writing files so that a kill or a full disk never leaves half of one."""
+
+import hashlib
+import io
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fbua_jax.devices import is_leader
+
+
+def write_file(path: Path, content: bytes | str) -> None:
+    if not is_leader():
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with temporary.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_file(path, json.dumps(content, indent=1))
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def npz(**arrays: Any) -> bytes:
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, **arrays)
+    return buffer.getvalue()
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    with np.load(path, allow_pickle=False) as arrays:
+        return dict(arrays)
+
+
+def files_under(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.rglob("*") if file.is_file())
+
+
+def digest(*files: Path) -> str:
+    """A hash of the files' content."""
+    hashes = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            hashes.update(hashlib.file_digest(stream, "sha256").digest())
+    return hashes.hexdigest()

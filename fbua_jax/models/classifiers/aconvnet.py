@@ -1,0 +1,22 @@
+"""AConvNet. Chen et al., Target Classification Using the Deep Convolutional Networks for SAR
+Images, 2016."""
+
+from functools import partial
+
+import flax.linen as nn
+from jaxtyping import Array
+
+from fbua_jax.models.layers import Conv, Dropout, global_average, max_pool
+from fbua_jax.types import Mode
+
+
+class AConvNet(nn.Module):
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x: Array, mode: Mode) -> Array:
+        conv = partial(Conv, padding=0, norm=False)
+        for features, size in (16, 5), (32, 5), (64, 6):
+            x = max_pool(conv(features, size)(x, mode), mode, window=2)
+        x = Dropout(0.5)(conv(128, 5)(x, mode), mode)
+        return global_average(conv(self.num_classes, 3, activation=None)(x, mode))

@@ -1,0 +1,24 @@
+"""What AlexNet and VGG share: a wide dense head, and a smaller layout for small inputs."""
+
+import flax.linen as nn
+from jaxtyping import Array
+
+from fbua_jax.models.layers import Dropout, relu
+from fbua_jax.types import Mode
+
+
+def is_small(images: Array) -> bool:
+    """Whether the stock strides would shrink these images to a map under 3 × 3."""
+    return images.shape[1] < 192
+
+
+class DenseHead(nn.Module):
+    num_classes: int
+    width: int
+
+    @nn.compact
+    def __call__(self, x: Array, mode: Mode) -> Array:
+        x = x.reshape(len(x), -1)
+        for layer in range(2):
+            x = Dropout(0.5, salt=layer)(relu(nn.Dense(self.width)(x)), mode)
+        return nn.Dense(self.num_classes)(x)

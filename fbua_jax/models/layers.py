@@ -1,0 +1,142 @@
+"""The Linen layers that every network is built from. Each is called as `layer(x, mode)`."""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from fbua_jax.devices import total
+from fbua_jax.models import ops
+from fbua_jax.types import Mode
+
+FOLDABLE = "conv_norm"  # the name under which `freeze` finds the norm of a `Conv`
+_EPSILON = 1e-5
+_MOMENTUM = 0.9
+
+Activation = Callable[[Array], Array] | None
+relu = jax.nn.relu
+relu6 = jax.nn.relu6
+
+
+def affine(params: dict, mean: Array, variance: Array) -> tuple[Array, Array]:
+    """Batch normalisation as the gain and offset that it applies."""
+    gain = params["scale"] * lax.rsqrt(variance + _EPSILON)
+    return gain, params["bias"] - mean * gain
+
+
+class BatchNorm(nn.Module):
+    """Statistics cover the real rows of the whole batch, on all devices."""
+
+    scale: float = 1.0  # at initialisation
+
+    @nn.compact
+    def __call__(self, x: Array, mode: Mode) -> Array:
+        shape = x.shape[-1:]
+        params = {
+            "scale": self.param("scale", nn.initializers.constant(self.scale), shape),
+            "bias": self.param("bias", nn.initializers.zeros, shape),
+        }
+        running = [
+            self.variable("batch_stats", "mean", jnp.zeros, shape),
+            self.variable("batch_stats", "var", jnp.ones, shape),
+        ]
+        if mode.train:
+            moments = _moments(x, mode)
+            for kept, new in zip(running, moments, strict=True):
+                kept.value = _MOMENTUM * kept.value + (1 - _MOMENTUM) * new
+        else:
+            moments = running[0].value, running[1].value
+        gain, offset = affine(params, *moments)
+        return x * gain + offset
+
+
+def _moments(x: Array, mode: Mode) -> tuple[Array, Array]:
+    # From two sums, autodiff derives the same two-pass gradient that one would write by hand.
+    weights = jnp.ones(len(x)) if mode.weights is None else mode.weights
+    sums = [(power.sum((1, 2)) * weights[:, None]).sum(0) for power in (x, x * x)]
+    (first, second), images = total((sums, weights.sum()), mode.axis_name)
+    count = images * x.shape[1] * x.shape[2]
+    return first / count, jnp.maximum(second / count - (first / count) ** 2, 0)
+
+
+class Conv(nn.Module):
+    """Convolution, then batch norm, then activation. `freeze` folds the norm into the kernel."""
+
+    features: int
+    size: int = 1
+    stride: int = 1
+    padding: int | None = None  # half the size unless given
+    depthwise: bool = False
+    norm: bool = True
+    bias: bool | None = None  # unless given, only where there is no norm
+    activation: Activation = relu
+    norm_scale: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: Array, mode: Mode) -> Array:
+        groups = x.shape[-1] if self.depthwise else 1
+        shape = (self.size, self.size, x.shape[-1] // groups, self.features)
+        kernel = self.param("kernel", nn.initializers.he_uniform(), shape)
+        padding = self.size // 2 if self.padding is None else self.padding
+        if mode.tuned:
+            convolve = ops.convolve_depthwise if self.depthwise else ops.convolve
+            x = convolve(x, kernel, self.stride, padding)
+        else:
+            x = lax.conv_general_dilated(
+                x,
+                kernel,
+                (self.stride,) * 2,
+                [(padding, padding)] * 2,
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
+                feature_group_count=groups,
+            )
+        folded = self.norm and not (self.is_initializing() or self.has_variable("params", FOLDABLE))
+        if folded or (not self.norm if self.bias is None else self.bias):
+            x += self.param("bias", nn.initializers.zeros, (self.features,))
+        if self.norm and not folded:
+            x = BatchNorm(self.norm_scale, name=FOLDABLE)(x, mode)
+        return x if self.activation is None else activate(x, mode, self.activation)
+
+
+def activate(x: Array, mode: Mode, activation: Callable[[Array], Array] = relu) -> Array:
+    """Apply a non-linearity and list the result in `Output.features`."""
+    x = activation(x)
+    mode.features.append(x)
+    return x
+
+
+class Dropout(nn.Module):
+    """Masks come from each image's own key, so they do not depend on the number of devices."""
+
+    rate: float
+    salt: int = 0  # tells apart the dropout layers of one network
+
+    def __call__(self, x: Array, mode: Mode) -> Array:
+        if not mode.train:
+            return x
+
+        def keep(key: Array) -> Array:
+            key = jax.random.fold_in(key, self.salt)
+            return jax.random.bernoulli(key, 1 - self.rate, x.shape[1:])
+
+        return jnp.where(jax.vmap(keep)(mode.keys), x / (1 - self.rate), 0)
+
+
+def max_pool(
+    x: Array, mode: Mode, window: int = 3, stride: int = 2, padding: int = 0, ceil: bool = False
+) -> Array:
+    """With `ceil`, a last window that overhangs the edge counts too."""
+    rows, columns = (
+        (padding, padding + (-(length + 2 * padding - window) % stride if ceil else 0))
+        for length in x.shape[1:3]
+    )
+    if mode.tuned:
+        return ops.max_pool(x, window, stride, (rows, columns))
+    return nn.max_pool(x, (window, window), (stride, stride), (rows, columns))
+
+
+def global_average(x: Array) -> Array:
+    return x.mean((1, 2))

@@ -1,0 +1,147 @@
+"""A Linen module with its preprocessing, as the static half of a `Model`."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from fbua_jax.devices import on_cpu
+from fbua_jax.errors import InputError, require
+from fbua_jax.models.classifiers import CLASSIFIERS, SMALLEST_INPUT
+from fbua_jax.models.layers import FOLDABLE, affine
+from fbua_jax.plugins import fingerprint, resolve
+from fbua_jax.settings import MAX_SIZE, Preprocessing
+from fbua_jax.threat import resize
+from fbua_jax.types import Images, Mode, Model, Output
+
+_CACHED_PIXELS = 8 * 88**2  # so many pixels' activations stay in a CPU's cache
+
+
+@dataclass(frozen=True)
+class Network:
+    architecture: str
+    module: nn.Module
+    size: int  # of the module's input; crops are enlarged to it
+    preprocessing: Preprocessing
+    tuned: bool
+    frozen: bool = False
+
+    def __call__(self, variables: Any, images: Images) -> Output:
+        mode = Mode(tuned=self.tuned)
+        logits: Any = self.module.apply(variables, self._prepare(images), mode)
+        return Output(logits, tuple(mode.features))
+
+    def train(self, variables: Any, images: Images, **how: Any) -> tuple[Output, Any]:
+        """Run with batch statistics and dropout. Also returns the new running statistics."""
+        mode = Mode(train=True, tuned=self.tuned, **how)
+        logits, statistics = self.module.apply(
+            variables, self._prepare(images), mode, mutable=["batch_stats"]
+        )
+        return Output(logits, tuple(mode.features)), statistics
+
+    def init(self, key: PRNGKeyArray) -> Any:
+        return self.module.init(key, self.blank(), Mode(tuned=False))
+
+    def blank(self, n: int = 1) -> Images:
+        return jnp.zeros((n, self.size, self.size, 1))
+
+    def shapes(self) -> Any:
+        """The shapes of the unfolded variables."""
+        return jax.eval_shape(self.init, jax.random.key(0))
+
+    def fingerprint(self) -> str:
+        """Changes when a user edits what the module computes."""
+
+        def everything(key: PRNGKeyArray, images: Images) -> Any:
+            variables = self.init(key)
+            return self(variables, images), self.train(variables, images, keys=key[None])
+
+        return fingerprint(everything, jax.random.key(0), self.blank())
+
+    def bind(self, variables: Any, classes: tuple[str, ...]) -> Model:
+        micro_batch = math.ceil(_CACHED_PIXELS / self.size**2) if on_cpu() else 256
+        return Model(variables, self, classes, micro_batch)
+
+    def _prepare(self, images: Images) -> Images:
+        crop, mean, std = self.preprocessing.crop, self.preprocessing.mean, self.preprocessing.std
+        require(
+            images.shape[1:] in {(crop, crop, 1), (self.size, self.size, 1)},
+            f"This model takes images of shape [n, {crop}, {crop}, 1]; got {list(images.shape)}.",
+        )
+        return (resize(images, self.size) - (mean or 0)) / (std or 1)
+
+
+def build(
+    name: str,
+    num_classes: int,
+    size: int,
+    preprocessing: Preprocessing | None = None,
+    tuned: bool | None = None,
+) -> Network:
+    smallest = SMALLEST_INPUT.get(name, 1)
+    require(
+        smallest <= size <= MAX_SIZE,
+        f"{name} takes inputs of {smallest} to {MAX_SIZE} px; got {size}.",
+    )
+    require(num_classes > 1, f"A classifier needs 2 classes or more; got {num_classes}.")
+    module = resolve("model", name, CLASSIFIERS)(num_classes)
+    require(isinstance(module, nn.Module), f"{name}(num_classes) must return a Linen module.")
+    preprocessing = preprocessing or Preprocessing(crop=size)
+    return Network(name, module, size, preprocessing, on_cpu() if tuned is None else tuned)
+
+
+def network_of(model: Model) -> Network:
+    if not isinstance(model.apply, Network):
+        raise InputError("This needs a model made by `models.create` or `models.load`.")
+    return model.apply
+
+
+def create(
+    name: str,
+    key: PRNGKeyArray,
+    num_classes: int = 10,
+    size: int = 88,
+    *,
+    preprocessing: Preprocessing | None = None,
+    tuned: bool | None = None,
+) -> Model:
+    """A new, untrained classifier.
+
+    `name` is a built-in or `package.module:name`. Pass `tuned=False` for plain `lax` layers, which
+    are slow on a CPU but allow forward-mode differentiation.
+    """
+    network = build(name, num_classes, size, preprocessing, tuned)
+    return network.bind(_init(network, key), tuple(map(str, range(num_classes))))
+
+
+_init = jax.jit(Network.init, static_argnums=0)
+
+
+def freeze(model: Model) -> Model:
+    """The inference form: the same outputs, with batch norms folded into their convolutions."""
+    network = network_of(model)
+    variables = model.variables if network.frozen else _fold_all(model.variables)
+    return replace(model, variables=variables, apply=replace(network, frozen=True))
+
+
+@jax.jit
+def _fold_all(variables: Any) -> Any:
+    params, statistics = _fold(variables["params"], variables.get("batch_stats", {}))
+    return {**variables, "params": params, "batch_stats": statistics}
+
+
+def _fold(params: dict, statistics: dict) -> tuple[dict, dict]:
+    if FOLDABLE in params:
+        gain, offset = affine(params[FOLDABLE], *map(statistics[FOLDABLE].get, ("mean", "var")))
+        return {
+            "kernel": params["kernel"] * gain,
+            "bias": params.get("bias", 0) * gain + offset,
+        }, {}
+    params, statistics = dict(params), dict(statistics)
+    for name in params.keys() & statistics.keys():
+        params[name], statistics[name] = _fold(params[name], statistics[name])
+    return params, statistics

@@ -1,0 +1,86 @@
+"""A model's folder: `model.json`, and unfolded weights as an Orbax checkpoint."""
+
+import hashlib
+import os
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from fbua_jax.checkpoints import load_tree, save_tree
+from fbua_jax.errors import InputError, require, require_readable_format
+from fbua_jax.files import read_json, write_json
+from fbua_jax.models.classifiers import CLASSIFIERS
+from fbua_jax.models.network import Network, build, freeze, network_of
+from fbua_jax.settings import Preprocessing
+from fbua_jax.types import Model
+
+FORMAT = 1
+CARD = "model.json"
+
+
+@dataclass(frozen=True)
+class Card:
+    """What `model.json` says."""
+
+    architecture: str
+    classes: tuple[str, ...]
+    size: int
+    preprocessing: Preprocessing
+    weights: str  # named by content, so replacing the card replaces the model in one step
+    training: dict
+
+    def network(self, allow: Collection[str] = (), tuned: bool | None = None) -> Network:
+        require(
+            self.architecture in {*CLASSIFIERS, *allow},
+            f"This model was made by the code in {self.architecture}, and opening a model never "
+            f"runs code unasked. If you trust it, pass --allow {self.architecture} "
+            "(in Python, `allow=`).",
+        )
+        return build(self.architecture, len(self.classes), self.size, self.preprocessing, tuned)
+
+
+def save(model: Model, folder: str | os.PathLike[str], training: dict | None = None) -> None:
+    network = network_of(model)
+    require(not network.frozen, "Save a model before freezing it: folding loses its statistics.")
+    content = hashlib.sha256()
+    for leaf in jax.tree.leaves(model.variables):
+        content.update(np.asarray(leaf).tobytes())
+    weights = f"weights-{content.hexdigest()[:16]}"
+    save_tree(Path(folder, weights), model.variables)
+    size, preprocessing = network.size, network.preprocessing
+    card = Card(network.architecture, model.classes, size, preprocessing, weights, training or {})
+    write_json(Path(folder, CARD), {"format": FORMAT, **asdict(card)})
+
+
+def read_card(folder: str | os.PathLike[str]) -> Card:
+    file = Path(folder, CARD)
+    require(file.is_file(), f"{folder} is not a model: it has no {CARD}. `fbua train` makes one.")
+    try:
+        fields = read_json(file)
+        require_readable_format(fields.pop("format"), FORMAT, file)
+        fields["classes"] = tuple(fields["classes"])
+        fields["preprocessing"] = Preprocessing(**fields["preprocessing"])
+        fields["weights"] = Path(fields["weights"]).name
+        return Card(**fields)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{file} is damaged: {error!r}.") from error
+
+
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    frozen: bool = True,
+    allow: Collection[str] = (),
+    tuned: bool | None = None,
+) -> Model:
+    """Open a saved model, by default in inference form. A plug-in's name must be in `allow`."""
+    card = read_card(folder)
+    network = card.network(allow, tuned)
+    variables = jax.device_put(load_tree(Path(folder, card.weights), network.shapes()))
+    model = network.bind(variables, card.classes)
+    return freeze(model) if frozen else model

@@ -1,0 +1,141 @@
+"""What a user can ask of each command. The docstrings are the help. Nothing here imports JAX."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+from tyro.conf import FlagCreatePairsOff, arg
+
+from fbua_jax.errors import require
+from fbua_jax.presets import PresetName
+from fbua_jax.settings import Norm, Preprocessing
+
+StudyName = Literal[
+    "models", "transfer", "gallery", "budgets", "interference", "classes", "features", "targeted"
+]
+Flag = FlagCreatePairsOff[bool]
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """For one run on several hosts, which share a file system. Start it on each of them."""
+
+    coordinator: str | None = None
+    """HOST:PORT of process 0."""
+    processes: int = 1
+    """How many processes take part."""
+    process: int = 0
+    """Which one this is, from 0."""
+
+    def __post_init__(self) -> None:
+        require(
+            0 <= self.process < self.processes and bool(self.coordinator) == (self.processes > 1),
+            "Several hosts need --coordinator HOST:PORT, --processes N above 1, and --process 0 "
+            "to N-1.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shared:
+    hosts: Annotated[Hosts, arg(name="")] = field(default_factory=Hosts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learning(Shared):
+    preprocessing: Annotated[Preprocessing, arg(name="")] = field(default_factory=Preprocessing)
+    classes: tuple[str, ...] = ()
+    """Classes to read, in order. By default all of them, sorted by name."""
+    epochs: int | None = None
+    """Train for so many epochs, in place of the preset's."""
+    brightness: Flag = False
+    """Train with brightness augmentation (in a study, the victims)."""
+    validation: Flag = False
+    """Score on validation chips and leave the test split alone, to choose settings fairly."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attacking(Shared):
+    norm: Norm = "linf"
+    """The budget bounds the largest change (linf) or the root mean square (l2)."""
+    steps: int | None = None
+    """Craft for so many steps, in place of the attack's own number."""
+    allow: tuple[str, ...] = ()
+    """Plug-in architectures, package.module:name, that saved models may load."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(Learning):
+    data: str
+    """A folder of chips, sim, sim:N, or package.module:name."""
+    model: str
+    """alexnet, vgg11, resnet50, densenet121, mobilenet_v2, aconvnet, shufflenet_v2, squeezenet,
+    or package.module:name."""
+    out: Path
+    """The folder that becomes the model."""
+    preset: PresetName = "cpu"
+    """Whose recipe and input size to use."""
+    seed: int = 0
+    batch: int | None = None
+    """Chips a step, over all devices."""
+    rate: float | None = None
+    """The peak learning rate."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CraftOptions(Attacking):
+    out: Path
+    """The .npz file to write."""
+    model: tuple[str, ...] = ()
+    """Folders of saved models. By default an AConvNet is trained on the data."""
+    data: str = "sim"
+    """A folder of chips, sim, sim:N, or package.module:name. Its training split is used."""
+    attack: str | None = None
+    """deepfool_uap, df_uap, cosine_uap (the default), fff, gd_uap, gd_uap_range, gd_uap_data,
+    or package.module:name."""
+    eps: str = "16/255"
+    """The budget, in pixel units of [0, 1]."""
+    seed: int = 0
+    target: str | None = None
+    """Send chips to this class."""
+    move: tuple[str, ...] = ()
+    """Fool only these classes, and keep the others right."""
+    crop: int | None = None
+    """Side of the centre crop. By default the model's, or 88."""
+    scale: float | None = None
+    """Raw magnitude that maps to white. By default the model's."""
+    store: Path | None = None
+    """Where finished jobs are kept. By default the user's cache folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferOptions(Learning, Attacking):
+    preset: PresetName = "quick"
+    """quick takes minutes, cpu hours, and paper needs GPUs."""
+    mstar: str | None = None
+    """The victims' chips. Without them, victims are trained on a second simulated world."""
+    out: Path = Path("runs/transfer")
+    """The folder for report.html, results.csv, figures, tables and perturbations."""
+    study: tuple[StudyName, ...] = ()
+    """Run only these studies."""
+    attack: tuple[str, ...] = ()
+    """Built-in names replace the preset's attacks; package.module:name joins them."""
+    perturbation: tuple[Path, ...] = ()
+    """Further .npz files to score."""
+    substitute_data: str = "sim"
+    """The substitutes' chips: a folder, sim, sim:N, or package.module:name."""
+    substitutes: tuple[str, ...] = ()
+    """Architectures, plug-ins or folders of saved models, in place of the preset's."""
+    victims: tuple[str, ...] = ()
+    """The same, for the victims."""
+    eps: tuple[str, ...] = ("16/255",)
+    """Budgets of the transfer table, in pixel units of [0, 1]. The other studies use the first."""
+    budgets: tuple[str, ...] = ()
+    """Budgets of the sweeps, in place of the preset's."""
+    seeds: tuple[int, ...] = ()
+    """A list of seeds for crafting and controls, such as 0 1 2 3 4, in place of the preset's."""
+    subset: Path | None = None
+    """A file of chip ids, one a line, to score in place of those that all victims get right."""
+    store: Path | None = None
+    """Where finished jobs are kept. By default OUT/store."""
+    dry_run: Flag = False
+    """List the jobs, which are done, and the estimated time."""

@@ -1,0 +1,1 @@
+"""Results as a CSV file, a page, PDF figures, LaTeX tables and terminal output."""

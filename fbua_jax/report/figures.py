@@ -1,0 +1,100 @@
+"""Three kinds of figure: matrices, grids of pictures, and curves with bands."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+_LETTER = 0.065  # inches, at the report's font size
+
+
+class Matrix(NamedTuple):
+    title: str
+    rows: Sequence[str]
+    columns: Sequence[str]
+    values: np.ndarray
+
+
+class Picture(NamedTuple):
+    pixels: np.ndarray
+    low: float
+    high: float
+    caption: str = ""
+    colours: str = "gray"
+
+
+class Curve(NamedTuple):
+    x: Sequence[float]
+    y: Sequence[float]
+    low: Sequence[float]
+    high: Sequence[float]
+    dashed: bool = False
+
+
+def _room(labels: Sequence[str]) -> float:
+    return _LETTER * max(len(line) for label in labels for line in label.split("\n"))
+
+
+def matrices(
+    panels: Sequence[Matrix], across: int, cell: float, top: float, hide_zeros: bool = False
+) -> Figure:
+    """Heat maps with their values written in. `cell` is a cell's side in inches."""
+    across = min(across, len(panels))
+    down = -(-len(panels) // across)
+    width = max(cell * len(p.columns) + _room(p.rows) for p in panels) + 0.4
+    height = max(cell * len(p.rows) + 0.8 * _room(p.columns) for p in panels) + 0.55
+    figure = Figure((across * width, down * height), layout="constrained")
+    for place, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(down, across, place, title=panel.title)
+        axes.imshow(panel.values, cmap="Oranges", vmin=0, vmax=top, interpolation="none")
+        axes.set_yticks(range(len(panel.rows)), panel.rows)
+        axes.set_xticks(
+            range(len(panel.columns)),
+            panel.columns,
+            rotation=50,
+            ha="right",
+            rotation_mode="anchor",
+        )
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+        for (row, column), value in np.ndenumerate(panel.values):
+            if np.isfinite(value) and (value or not hide_zeros):
+                ink = "white" if value > 0.6 * top else "black"
+                style: dict[str, Any] = {"ha": "center", "va": "center", "size": min(8, 32 * cell)}
+                axes.text(column, row, f"{value:.0f}", color=ink, in_layout=False, **style)
+    return figure
+
+
+def pictures(rows: Mapping[str, Sequence[Picture]]) -> Figure:
+    """A grid of pictures, each row under its name."""
+    side, gap, caption = 1.05, 0.06, 0.22
+    left = _room(list(rows)) + 0.2
+    width = left + max(map(len, rows.values())) * (side + gap)
+    height = len(rows) * (side + caption) + gap
+    figure = Figure((width, height))
+    for row, (name, shown) in enumerate(rows.items()):
+        bottom = height - (row + 1) * (side + caption)
+        figure.text(
+            (left - 0.1) / width, (bottom + side / 2) / height, name, ha="right", va="center"
+        )
+        for column, picture in enumerate(shown):
+            x = left + column * (side + gap)
+            axes = figure.add_axes((x / width, bottom / height, side / width, side / height))
+            limits: dict[str, Any] = {"vmin": picture.low, "vmax": picture.high}
+            axes.imshow(picture.pixels[..., 0], picture.colours, interpolation="none", **limits)
+            axes.set_title(picture.caption, size=7, pad=3, y=1)
+            axes.set_axis_off()
+    return figure
+
+
+def curves(named: Mapping[str, Curve], x_label: str, y_label: str) -> Figure:
+    figure = Figure((7, 3.4), layout="constrained")
+    axes = figure.add_subplot(xlabel=x_label, ylabel=y_label, ylim=(0, 100))
+    lines = []
+    for curve in named.values():
+        lines += axes.plot(curve.x, curve.y, ".--" if curve.dashed else "o-", markersize=4)
+        axes.fill_between(curve.x, curve.low, curve.high, color=lines[-1].get_color(), alpha=0.15)
+    axes.set_xticks(sorted({x for curve in named.values() for x in curve.x}))
+    figure.legend(lines, list(named), loc="outside right upper", frameon=False)
+    return figure

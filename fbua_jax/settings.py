@@ -1,0 +1,103 @@
+"""Settings, as frozen dataclasses. Nothing here imports JAX."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from fbua_jax.errors import InputError, require
+
+Norm = Literal["linf", "l2"]
+MAX_SIZE = 1024
+MAX_SEED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a chip becomes a model's input. It is saved with models and perturbations."""
+
+    crop: int = 88
+    """Side of the centre crop, in pixels. Perturbations are added to this crop."""
+    scale: float | None = None
+    """Raw magnitude that maps to white, for 16-bit, float and raw MSTAR files."""
+    mean: float | None = None
+    """Subtracted inside the model. By default the training chips' own (paper preset: 0)."""
+    std: float | None = None
+    """Divides inside the model. By default the training chips' own (paper preset: 1)."""
+
+    def __post_init__(self) -> None:
+        require(0 < self.crop <= MAX_SIZE, f"--crop must be 1 to {MAX_SIZE}; got {self.crop}.")
+        require(
+            self.mean is None or 0 <= self.mean <= 1,
+            f"--mean must be in [0, 1], the pixel range; got {self.mean}.",
+        )
+        require(
+            self.std is None or 0 < self.std <= 1,
+            f"--std must be above 0 and at most 1, the pixel range; got {self.std}.",
+        )
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a classifier is trained."""
+
+    epochs: int = 30
+    batch: int = 32
+    optimizer: Literal["adamw", "sgd"] = "adamw"  # one cycle, or momentum and two steps down
+    rate: float = 2e-3
+    decay: float = 0.05
+    smoothing: float = 0.1  # of the labels
+    shift: int = 4  # random crops move this many pixels either way
+    standardise: bool = True  # by the training chips' mean and deviation, unless those are given
+    brightness: bool = False  # augment with a random gain and offset
+
+    def __post_init__(self) -> None:
+        require(self.epochs > 0, f"--epochs must be 1 or more; got {self.epochs}.")
+        require(self.batch > 1, f"--batch must be 2 or more; got {self.batch}.")
+        require(0 < self.rate < math.inf, f"--rate must be above 0; got {self.rate}.")
+
+
+@dataclass(frozen=True)
+class Crafting:
+    """How long a universal attack runs."""
+
+    epochs: int = 5
+    batch: int = 32
+    steps: int | None = None  # overrides `epochs`, and an attack's own number
+    chips: int | None = None  # use only so many, drawn at random
+
+    def __post_init__(self) -> None:
+        require(
+            self.steps is None or self.steps > 0, f"--steps must be 1 or more; got {self.steps}."
+        )
+
+
+def check_eps(eps: float) -> float:
+    if 0 <= eps <= 1:
+        return eps
+    message = f"--eps must be in [0, 1], the pixel range; got {eps:g}."
+    if 1 < eps <= 255:
+        message += f" For {eps:g} grey levels, pass --eps {eps:g}/255."
+    raise InputError(message)
+
+
+def parse_eps(text: str) -> float:
+    """Read a budget written as `16/255` or `0.0627`."""
+    try:
+        top, slash, bottom = text.partition("/")
+        eps = float(top) / (float(bottom) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"--eps must be a number such as 16/255 or 0.06; got '{text}'.") from None
+    require(
+        slash or eps != 1,
+        "--eps 1 is ambiguous: pass 1/255 for one grey level, or 255/255 for the whole range.",
+    )
+    return check_eps(eps)
+
+
+def show_eps(eps: float) -> str:
+    return f"{round(eps * 255, 2):g}/255"
+
+
+def check_seed(seed: int) -> int:
+    require(0 <= seed <= MAX_SEED, f"A seed must be 0 to {MAX_SEED}; got {seed}.")
+    return seed

@@ -1,0 +1,103 @@
+"""Finished jobs on disk, each under a hash of everything that it depends on."""
+
+import hashlib
+import json
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+
+from fbua_jax.devices import is_leader, leaders_answer
+from fbua_jax.errors import require_readable_format
+from fbua_jax.files import digest, files_under, npz, read_json, read_npz, write_file, write_json
+from fbua_jax.types import Progress, silent
+
+FORMAT = 1
+Arrays = dict[str, Any]
+_RECEIPT = "job.json"
+_ARRAYS = "arrays.npz"
+SCRATCH = "scratch"  # in a job's folder: survives a kill, and is removed when the job ends
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """`make(folder, progress)` fills a folder from `settings` and the folders of `needs`."""
+
+    kind: str
+    label: str
+    settings: dict[str, Any]
+    make: Callable[[Path, Progress], None]
+    needs: tuple["Job", ...] = ()
+    passes: Mapping[Any, float] = field(default_factory=dict)  # forward passes, by network
+    solitary: bool = False  # on a CPU, it runs best on one core, beside other such jobs
+
+
+def saving(compute: Callable[[Progress], Arrays]) -> Callable[[Path, Progress], None]:
+    """The `make` of a job whose result is arrays. `Store.arrays` reads them back."""
+    return lambda folder, progress: write_file(folder / _ARRAYS, npz(**compute(progress)))
+
+
+class _Finished(NamedTuple):
+    folder: Path
+    digest: str
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._finished: dict[Job, _Finished] = {}
+
+    def arrays(self, job: Job) -> Arrays:
+        return read_npz(self.run(job) / _ARRAYS)
+
+    def is_done(self, job: Job) -> bool:
+        if job not in self._finished and all(map(self.is_done, job.needs)):
+            receipt = self._place(job) / _RECEIPT
+            if leaders_answer(receipt.exists()):
+                fields = read_json(receipt)
+                require_readable_format(fields["format"], FORMAT, receipt)
+                self._finished[job] = _Finished(receipt.parent, fields["digest"])
+        return job in self._finished
+
+    def run(self, job: Job, progress: Progress = silent) -> Path:
+        """Do the job and those that it needs, unless they are done, and return its folder."""
+        for need in job.needs:
+            self.run(need)
+        if not self.is_done(job):
+            place = self._place(job)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(place.with_suffix(".lock")) if is_leader() else nullcontext():
+                if not self.is_done(job):  # another run may have held the lock
+                    self._make(job, place, progress)
+                    self.is_done(job)
+        return self._finished[job].folder
+
+    def _make(self, job: Job, place: Path, progress: Progress) -> None:
+        partial, began = place.with_suffix(".partial"), time.perf_counter()
+        if is_leader():
+            (partial / SCRATCH).mkdir(parents=True, exist_ok=True)
+            for stale in set(partial.iterdir()) - {partial / SCRATCH}:
+                shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+        job.make(partial, progress)
+        if is_leader():
+            made = [f for f in files_under(partial) if not f.is_relative_to(partial / SCRATCH)]
+            receipt = {
+                "format": FORMAT,
+                "label": job.label,
+                "digest": digest(*made),
+                "seconds": round(time.perf_counter() - began, 2),
+            }
+            write_json(partial / _RECEIPT, receipt)
+            shutil.rmtree(place, ignore_errors=True)  # it has no receipt, so it is not whole
+            partial.rename(place)
+            shutil.rmtree(place / SCRATCH)
+
+    def _place(self, job: Job) -> Path:
+        inputs = [self._finished[need].digest for need in job.needs]
+        text = json.dumps([job.settings, inputs], sort_keys=True, default=asdict)
+        return self.root / job.kind / hashlib.sha256(text.encode()).hexdigest()[:24]

@@ -1,0 +1,131 @@
+"""The job that crafts a perturbation."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from fbua_jax import attacks, evaluate, models, perturbations
+from fbua_jax.craft import craft
+from fbua_jax.data import Chips
+from fbua_jax.data.names import find_class
+from fbua_jax.errors import require
+from fbua_jax.perturbations import Perturbation
+from fbua_jax.plugins import is_plugin
+from fbua_jax.settings import Crafting, show_eps
+from fbua_jax.store import Job, Store
+from fbua_jax.studies.sources import Source
+from fbua_jax.studies.subjects import Subject
+from fbua_jax.threat import Threat
+from fbua_jax.types import Attack, Progress
+
+_FILE = "uap.npz"
+# Forward passes that one chip costs in one step, for estimates of time.
+_PASSES = {"deepfool_uap": 60, "fff": 0.3, "gd_uap": 0.3}
+_GRADIENT_PASSES = 3
+
+
+@dataclass(frozen=True)
+class Aim:
+    """An attack by name, or one that chooses classes: where to send them, and which to move."""
+
+    attack: str
+    target: str | None = None
+    move: tuple[str, ...] = ()
+
+    def build(self, threat: Threat, classes: Sequence[str]) -> Attack:
+        target = None if self.target is None else find_class(self.target, classes)
+        if self.move:
+            return attacks.discriminative(
+                threat, [find_class(c, classes) for c in self.move], target
+            )
+        return (
+            attacks.named(self.attack, threat)
+            if target is None
+            else attacks.targeted(threat, target)
+        )
+
+
+def crafting_job(
+    aim: Aim,
+    team: Sequence[Subject],
+    source: Source,
+    threat: Threat,
+    crafting: Crafting,
+    seed: int,
+    side: int,
+) -> Job:
+    """Craft on the training chips of `source`. Nothing else is read."""
+    classes, names = team[0].classes, [subject.name for subject in team]
+    require(
+        all(subject.classes == classes for subject in team),
+        f"Models crafted on together need the same classes in the same order: {', '.join(names)}.",
+    )
+    attack = aim.build(threat, classes)
+    meta = {
+        "eps": threat.eps,
+        "norm": threat.norm,
+        **asdict(aim),
+        "substitutes": names,
+        "data": source.name,
+        "seed": seed,
+    }
+
+    def make(folder: Path, progress: Progress) -> None:
+        model = tuple(subject.model for subject in team) if team[1:] else team[0].model
+        chips = labelled_for(team[0], source, source.train.load())
+        made = craft(attack, model, chips, threat, crafting, seed, side, progress)
+        outcome = {
+            "preprocessing": asdict(models.network_of(team[0].model).preprocessing),
+            "steps": made.steps,
+            "moved": made.moved,
+            "warning": made.warning,
+            "fooled_in_crafting": made.fooled,
+        }
+        perturbations.save(Perturbation(made.delta, meta | outcome), folder / _FILE)
+
+    settings = {
+        "meta": meta,
+        "crafting": crafting,
+        "side": side,
+        "data": source.train.digest,
+        "version": _version(aim.attack, threat, team[0], side),
+    }
+    chips = min(crafting.chips or source.train.size, source.train.size)
+    seen = (crafting.steps or attack.steps or 0) * crafting.batch or crafting.epochs * chips
+    passes = seen * _PASSES.get(aim.attack, _GRADIENT_PASSES) + 2 * chips
+    return Job(
+        "craft",
+        f"{aim.attack} on {', '.join(names)}, {show_eps(threat.eps)}, seed {seed}",
+        settings,
+        make,
+        (*[subject.job for subject in team], *source.train.needs),
+        {subject.network: passes for subject in team},
+        solitary=attack.replicated,
+    )
+
+
+def crafted(job: Job, store: Store) -> Perturbation:
+    return perturbations.load(store.run(job) / _FILE)
+
+
+def labelled_for(subject: Subject, source: Source, chips: Chips) -> Chips:
+    """Cropped chips in a model's own labels.
+
+    A model of other classes has no true label for a simulated chip, so its own answer stands in.
+    """
+    chips = chips.cropped(source.preprocessing.crop)
+    if not source.simulated or set(subject.classes) == set(chips.classes):
+        return chips.relabelled(subject.classes)
+    (logits,) = evaluate.scores([evaluate.predictor(subject.model)], chips.images)
+    return replace(chips, labels=np.argmax(logits, -1), classes=subject.classes)
+
+
+@lru_cache(maxsize=64)
+def _version(attack: str, threat: Threat, subject: Subject, side: int) -> str:
+    if not is_plugin(attack):
+        return str(attacks.VERSION)
+    outline = subject.network.bind(subject.network.shapes(), subject.classes)
+    return attacks.plugin_version(attack, threat, outline, side)

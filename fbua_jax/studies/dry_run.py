@@ -1,0 +1,42 @@
+"""List a study's jobs, and estimate from a short trial how long the rest would take here."""
+
+import time
+from collections.abc import Iterable
+from functools import cache
+
+import jax
+import numpy as np
+
+from fbua_jax import evaluate, models
+from fbua_jax.store import Job, Store
+from fbua_jax.studies.runner import clock, in_order
+
+
+def describe(jobs: Iterable[Job], store: Store) -> str:
+    pass_time = cache(_seconds_per_pass)
+    lines, left = [], []
+    for job in in_order(jobs):
+        if not (done := store.is_done(job)):
+            left.append(sum(pass_time(network) * count for network, count in job.passes.items()))
+        state = "done" if done else f"to do {clock(left[-1])}"
+        lines.append(f"{state:<15} {job.kind:<9} {job.label}")
+    return "\n".join(
+        [
+            *lines,
+            f"{len(lines)} jobs: {len(lines) - len(left)} done, {len(left)} to do. "
+            f"Estimated time: {clock(sum(left))}, without compilation.",
+        ]
+    )
+
+
+def _seconds_per_pass(network: models.Network) -> float:
+    blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), network.shapes())
+    model = models.freeze(network.bind(blank, ()))
+    predict, images = (
+        evaluate.predictor(model),
+        np.asarray(network.blank(evaluate.call_size(model))),
+    )
+    predict(images)
+    began = time.perf_counter()
+    predict(images)
+    return (time.perf_counter() - began) / len(images)

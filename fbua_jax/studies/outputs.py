@@ -1,0 +1,63 @@
+"""Putting a run's files in `--out` without touching anything of the user's."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from fbua_jax.devices import is_leader
+from fbua_jax.errors import InputError, require, require_readable_format
+from fbua_jax.files import read_json, write_file, write_json
+
+FORMAT = 1
+_LIST = ".fbua.json"
+
+
+def check_free(out: Path, names: Iterable[str]) -> set[str]:
+    """Refuse to replace a file that no earlier run wrote. Returns those that earlier runs did."""
+    require(out.is_dir() or not out.exists(), f"--out {out} is a file; name a folder.")
+    ours = _written(out / _LIST)
+    for name in names:
+        require(
+            name in ours or not (out / name).exists(),
+            f"{out / name} was not written by fbua, and would be replaced. "
+            "Move it, or choose another --out.",
+        )
+    return ours
+
+
+def publish(out: Path, files: Mapping[str, bytes | str], sweep: tuple[str, ...] = ()) -> None:
+    """Write `files` in order, then remove what earlier runs left under the prefixes in `sweep`."""
+    if not is_leader():
+        return
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / ".fbua.lock"):
+        ours = check_free(out, files) | set(files)
+        # Listed first, so that a run killed below still owns what it wrote.
+        write_json(out / _LIST, {"format": FORMAT, "files": sorted(ours)})
+        for name, content in files.items():
+            write_file(out / name, content)
+        stale = {name for name in ours - set(files) if name.startswith(sweep)}
+        for name in stale:
+            _remove(out, Path(name))
+        write_json(out / _LIST, {"format": FORMAT, "files": sorted(ours - stale)})
+
+
+def _written(file: Path) -> set[str]:
+    if not file.exists():
+        return set()
+    try:
+        fields = read_json(file)
+        version, names = fields["format"], set(fields["files"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file} is damaged. Choose another --out.") from error
+    require_readable_format(version, FORMAT, file)
+    return {name for name in names if ".." not in Path(name).parts}
+
+
+def _remove(out: Path, name: Path) -> None:
+    (out / name).unlink(missing_ok=True)
+    with suppress(OSError):  # a folder that still holds something stays
+        for folder in name.parents[:-1]:
+            (out / folder).rmdir()

@@ -1,0 +1,128 @@
+"""Run jobs in order of need, with progress bars."""
+
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from datetime import timedelta
+from itertools import groupby
+from queue import SimpleQueue
+
+import jax
+from rich import progress as bars
+from rich.console import Console
+
+from fbua_jax.devices import is_leader
+from fbua_jax.store import Job, Store
+
+_KINDS = ("simulate", "copy", "train", "test", "measure", "choose", "craft", "score", "probe")
+_MAX_SIDE_BY_SIDE = 4  # bounds memory: each job holds a model in training
+
+
+def in_order(jobs: Iterable[Job]) -> list[Job]:
+    """The jobs and all that they need, each once, kind by kind."""
+    found: dict[Job, None] = {}
+
+    def visit(job: Job) -> None:
+        if job not in found:
+            for need in job.needs:
+                visit(need)
+            found[job] = None
+
+    for job in jobs:
+        visit(job)
+    return sorted(found, key=_stage)
+
+
+def _stage(job: Job) -> tuple[int, bool]:
+    return _KINDS.index(job.kind), job.solitary
+
+
+def run_jobs(jobs: Iterable[Job], store: Store, side_by_side: bool = False) -> None:
+    """Do what is not done. With `side_by_side`, each solitary job gets one device to itself."""
+    console = Console(
+        stderr=True, markup=False, emoji=False, highlight=False, quiet=not is_leader()
+    )
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    with bars.Progress(
+        *columns,
+        console=console,
+        transient=True,
+        speed_estimate_period=3600,
+        refresh_per_second=2,
+        disable=not console.is_terminal,
+    ) as display:
+        for (_, solitary), stage in groupby(in_order(jobs), _stage):
+            if pending := [job for job in stage if not store.is_done(job)]:
+                devices = jax.local_devices() if side_by_side and solitary else []
+                _Stage(pending, store, display).run(devices[:_MAX_SIDE_BY_SIDE])
+
+
+class _Stage:
+    """Jobs of one kind, none of which needs another."""
+
+    def __init__(self, jobs: list[Job], store: Store, display: bars.Progress) -> None:
+        self.jobs, self.store, self.display = jobs, store, display
+        self.bar = display.add_task(f"{jobs[0].kind}: {len(jobs)} to do", total=len(jobs))
+        self.stopped = threading.Event()
+        self.shares = dict.fromkeys(jobs, 0.0)
+        self.began = time.perf_counter()
+
+    def run(self, devices: Sequence[jax.Device]) -> None:
+        if len(devices) > 1:
+            self._run_side_by_side(devices)
+        else:
+            for job in self.jobs:
+                self._run_one(job)
+        self.display.remove_task(self.bar)
+
+    def _run_side_by_side(self, devices: Sequence[jax.Device]) -> None:
+        free: SimpleQueue[jax.Device] = SimpleQueue()
+        for device in devices:
+            free.put(device)
+
+        def run_on_free_device(job: Job) -> None:
+            device = free.get()
+            try:
+                with jax.default_device(device):
+                    self._run_one(job)
+            finally:
+                free.put(device)
+
+        with ThreadPoolExecutor(len(devices)) as pool:
+            try:
+                for future in as_completed([pool.submit(run_on_free_device, j) for j in self.jobs]):
+                    future.result()
+            finally:
+                self.stopped.set()
+
+    def _run_one(self, job: Job) -> None:
+        bar = self.display.add_task(f"  {job.label}", total=None)
+
+        def progress(done: int, steps: int) -> None:
+            if self.stopped.is_set():
+                raise CancelledError
+            self.shares[job] = done / steps
+            self.display.update(bar, completed=done, total=steps if done else None)
+            self.display.update(self.bar, completed=sum(self.shares.values()))
+
+        progress(0, 1)
+        self.store.run(job, progress)
+        self.shares[job] = 1
+        self.display.remove_task(bar)
+        if not self.display.console.is_terminal:
+            self.display.console.print(self._log_line(job), soft_wrap=True)
+
+    def _log_line(self, job: Job) -> str:
+        finished = sum(share == 1 for share in self.shares.values())
+        left = (time.perf_counter() - self.began) * (len(self.jobs) / sum(self.shares.values()) - 1)
+        return f"{job.kind} {finished}/{len(self.jobs)}, {clock(left)} left: {job.label}"
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,21 @@
+"""`fbua simulate`: one simulated world, as class folders."""
+
+import io
+from pathlib import Path
+
+from fbua_jax import data, simulate
+from fbua_jax.studies import outputs
+from fbua_jax.studies.sources import simulated_chips
+
+_SHEET = "contact_sheet.png"
+
+
+def run(out: Path, world: int) -> None:
+    outputs.check_free(out, [_SHEET])
+    splits = {name: simulated_chips(world, name) for name in ("train", "test")}
+    data.write_folders(data.Dataset(out.name, simulate.CLASSES, splits), out)
+    sheet = io.BytesIO()
+    data.contact_sheet(splits["train"]).save(sheet, "png")
+    outputs.publish(out, {_SHEET: sheet.getvalue()})
+    counts = " and ".join(f"{len(chips):,} {name}" for name, chips in splits.items())
+    print(f"Wrote {counts} chips to {out}. Look at {out / _SHEET}.")

@@ -1,0 +1,134 @@
+"""What `DATA` names: a folder, the simulator, or the user's own function."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fbua_jax import data, simulate
+from fbua_jax.data import Chips, Dataset
+from fbua_jax.errors import require
+from fbua_jax.plugins import is_plugin, resolve
+from fbua_jax.presets import MARGIN
+from fbua_jax.settings import Preprocessing, check_seed
+from fbua_jax.store import Job, Store, saving
+
+_DEPRESSIONS = {"train": 17, "test": 15}
+_SIMULATED_SIDE = 128
+_SIMULATED_CHIPS = 2160
+
+
+@dataclass(frozen=True)
+class Split:
+    """Chips that jobs can depend on. Simulated ones are not made until a job needs them."""
+
+    load: Callable[[], Chips]
+    size: int
+    digest: Any
+    needs: tuple[Job, ...] = ()
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    train: Split  # with a margin around the crop, for random crops
+    test: Split
+    simulated: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def simulated_world(spec: str) -> int | None:
+    """`sim` is world 0, and `sim:N` world N."""
+    match = re.fullmatch(r"sim(?::(\d+))?", spec)
+    return check_seed(int(match[1] or 0)) if match else None
+
+
+def simulated_chips(world: int, split: str) -> Chips:
+    return _chips(*_simulate(world, split))
+
+
+def open_source(
+    spec: str,
+    preprocessing: Preprocessing,
+    store: Store,
+    classes: Sequence[str] | None = None,
+    validation: bool = False,
+) -> Source:
+    """With `validation`, the test split is left alone and validation chips take its place."""
+    crop, world = preprocessing.crop, simulated_world(spec)
+    if world is not None:
+        require(not classes, "--classes applies to folders; the simulator has its own ten.")
+        require(crop <= _SIMULATED_SIDE, f"Simulated chips are 128 px; got --crop {crop}.")
+        train = _simulated(world, "train", crop + 2 * MARGIN, store)
+        test = _simulated(world, "test", crop, store)
+        return Source(f"sim:{world}", simulate.CLASSES, preprocessing, train, test, simulated=True)
+    if is_plugin(spec) and not Path(spec).exists():
+        dataset = _from_plugin(spec, crop, classes)
+    else:
+        scale = preprocessing.scale
+        dataset = data.read(spec, crop=crop, margin=MARGIN, scale=scale, classes=classes or None)
+    training, held, notes = _two_splits(dataset, validation)
+    train, test = _in_memory(training), _in_memory(held.cropped(crop))
+    return Source(dataset.name, dataset.classes, preprocessing, train, test, notes=notes)
+
+
+def _in_memory(chips: Chips) -> Split:
+    return Split(lambda: chips, len(chips), chips.digest)
+
+
+def _two_splits(dataset: Dataset, validation: bool) -> tuple[Chips, Chips, tuple[str, ...]]:
+    training = dataset.splits["all"] if "all" in dataset.splits else dataset.split("train")
+    wanted = "val" if validation else "test"
+    if wanted in dataset.splits:
+        return training, dataset.splits[wanted], dataset.notes
+    training, held = data.hold_out(training)
+    require(len(held), f"'{dataset.name}' has too few chips to hold any out. Add a test/ folder.")
+    note = f"Scores are on {len(held):,} chips of '{dataset.name}' held out from training."
+    return training, held, (*dataset.notes, note)
+
+
+def _from_plugin(spec: str, crop: int, classes: Sequence[str] | None) -> Dataset:
+    dataset = resolve("data set", spec, {})()
+    require(isinstance(dataset, Dataset), f"{spec}() must return a fbua_jax.data.Dataset.")
+    names = tuple(classes or dataset.classes)
+    splits = {}
+    for name, chips in dataset.splits.items():
+        side = chips.images.shape[1]
+        require(side >= crop, f"The chips of {spec} are {side} px, smaller than --crop {crop}.")
+        splits[name] = _with_side(chips.relabelled(names), crop + 2 * MARGIN)
+    return replace(dataset, classes=names, splits=splits)
+
+
+def _simulated(world: int, split: str, side: int, store: Store) -> Split:
+    make = saving(lambda progress: _simulate(world, split)._asdict())
+    settings = {"world": world, "depression": _DEPRESSIONS[split], "version": simulate.VERSION}
+    job = Job("simulate", f"world {world}, {split} chips", settings, make)
+
+    @cache
+    def load() -> Chips:
+        return _with_side(_chips(**store.arrays(job)), side)
+
+    return Split(load, _SIMULATED_CHIPS, side, (job,))
+
+
+def _simulate(world: int, split: str) -> simulate.SimulatedChips:
+    return simulate.simulate(world, _DEPRESSIONS[split], size=_SIMULATED_SIDE)
+
+
+def _chips(images: np.ndarray, labels: np.ndarray, ids: Any) -> Chips:
+    pixels = images[..., None] / np.float32(255)
+    return Chips(pixels, labels, tuple(map(str, ids)), simulate.CLASSES)
+
+
+def _with_side(chips: Chips, side: int) -> Chips:
+    """Crop the centre, reflecting chips that are too small."""
+    missing = -(-max(side - chips.images.shape[1], 0) // 2)
+    widths = (0, 0), (missing, missing), (missing, missing), (0, 0)
+    grown = replace(chips, images=np.pad(chips.images, widths, "reflect")) if missing else chips
+    return grown.cropped(side)

@@ -1,0 +1,149 @@
+"""The models of a study, and the jobs that train and test them."""
+
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from fbua_jax import evaluate, models, train
+from fbua_jax.data.names import find_class
+from fbua_jax.errors import require
+from fbua_jax.files import digest, files_under, write_file
+from fbua_jax.models import Network
+from fbua_jax.models.saved import CARD
+from fbua_jax.settings import Preprocessing, Recipe
+from fbua_jax.store import SCRATCH, Arrays, Job, Store, saving
+from fbua_jax.studies.sources import Source
+from fbua_jax.types import Model, Progress
+
+LIKELY_CAUSES = "Likely causes: class order, scaling (--scale, --mean, --std), or too few epochs."
+_TRAINING_PASSES = 5  # a training step costs about so many forward passes of a frozen model
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A model that `job` puts in the store."""
+
+    name: str
+    network: Network
+    classes: tuple[str, ...]
+    job: Job
+    store: Store
+    trained_on: str
+    defence: str = ""
+
+    @cached_property
+    def model(self) -> Model:
+        return models.load(self.store.run(self.job), allow=[self.network.architecture])
+
+    @cached_property
+    def predictor(self) -> evaluate.Predictor:
+        return evaluate.predictor(self.model)
+
+    def labels_in(self, classes: tuple[str, ...]) -> np.ndarray:
+        """For each of the model's classes, its place in `classes`, or −1."""
+        if classes == self.classes:
+            return np.arange(len(classes))
+        places = np.full(len(self.classes), -1)
+        places[[find_class(name, self.classes) for name in classes]] = range(len(classes))
+        return places
+
+
+def trained(
+    name: str, source: Source, recipe: Recipe, size: int, seed: int, store: Store
+) -> Subject:
+    given = source.preprocessing
+    network = models.build(name, len(source.classes), size, given)
+
+    def make(folder: Path, progress: Progress) -> None:
+        chips = source.train.load()
+        preprocessing = _measured(given, chips.cropped(given.crop).images, recipe.standardise)
+        model = models.create(
+            name, jax.random.key(seed), len(chips.classes), size, preprocessing=preprocessing
+        )
+        model = train.train(model, chips, recipe, seed, folder / SCRATCH, progress)
+        models.save(model, folder, {"data": source.name, "seed": seed, **asdict(recipe)})
+
+    settings = {
+        "architecture": name,
+        "code": _code(network),
+        "version": train.VERSION,
+        "size": size,
+        "preprocessing": given,
+        "data": [source.name, source.train.digest],
+        "recipe": recipe,
+        "seed": seed,
+    }
+    passes = {network: _TRAINING_PASSES * recipe.epochs * source.train.size}
+    label = f"{name} on {source.name}"
+    job = Job("train", label, settings, make, source.train.needs, passes, solitary=True)
+    return Subject(name, network, source.classes, job, store, source.name, _defence(asdict(recipe)))
+
+
+def saved(folder: str, allow: Collection[str], store: Store) -> Subject:
+    """A model of the user's. The store takes a copy, so later edits to the folder are noticed."""
+    card = models.read_card(folder)
+    network, root = card.network(allow), Path(folder)
+    require((root / card.weights).is_dir(), f"{folder} lacks its weights, {card.weights}/.")
+    files = [root / CARD, *files_under(root / card.weights)]
+
+    def make(copy: Path, progress: Progress) -> None:
+        models.load(folder, allow=allow)  # so that a damaged model is named by its own folder
+        for file in files:
+            write_file(copy / file.relative_to(root), file.read_bytes())
+        write_file(copy / "code", settings["code"])  # new code on old weights is a new model
+
+    settings = {"content": digest(*files), "code": _code(network)}
+    name = root.resolve().name
+    job = Job("copy", name, settings, make)
+    trained_on = str(card.training.get("data", "unknown data"))
+    return Subject(name, network, card.classes, job, store, trained_on, _defence(card.training))
+
+
+def require_same_pixels(subject: Subject, preprocessing: Preprocessing) -> None:
+    for option in "crop", "scale":
+        own, asked = (getattr(p, option) for p in (subject.network.preprocessing, preprocessing))
+        require(
+            own == asked,
+            f"{subject.name} was trained with --{option} {own}, but this run uses {asked}.",
+        )
+
+
+def clean_job(subject: Subject, source: Source) -> Job:
+    """Predict every held-out chip, in the labels of `source`."""
+    places = subject.labels_in(source.classes)
+
+    def predict(progress: Progress) -> Arrays:
+        (logits,) = evaluate.scores([subject.predictor], source.test.load().images, None, progress)
+        return {"predictions": places[logits.argmax(-1)]}
+
+    settings = {"data": source.test.digest, "version": evaluate.VERSION}
+    needs, passes = (subject.job, *source.test.needs), {subject.network: source.test.size}
+    return Job("test", f"{subject.name} on {source.name}", settings, saving(predict), needs, passes)
+
+
+def accuracy_warning(name: str, accuracy: float, classes: int) -> str | None:
+    chance = 1 / classes
+    if accuracy > chance + 0.1 * (1 - chance):
+        return None
+    return f"{name} is near chance: {accuracy:.1%} on clean chips. {LIKELY_CAUSES}"
+
+
+def _measured(given: Preprocessing, images: np.ndarray, standardise: bool) -> Preprocessing:
+    mean, std = (images.mean(), images.std()) if standardise else (0, 1)
+    return replace(
+        given,
+        mean=round(float(mean), 4) if given.mean is None else given.mean,
+        std=given.std or round(float(std), 4) or 1.0,
+    )
+
+
+def _code(network: Network) -> str:
+    return "" if network.architecture in models.CLASSIFIERS else network.fingerprint()
+
+
+def _defence(training: dict) -> str:
+    return "brightness" if training.get("brightness") else ""

@@ -1,0 +1,1 @@
+"""The transfer study: perturbations crafted on substitutes, scored on victims."""

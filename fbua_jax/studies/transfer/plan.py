@@ -1,0 +1,164 @@
+"""The jobs of the transfer study. Studies that ask for the same thing share one job."""
+
+import hashlib
+from collections.abc import Callable, Hashable
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from fbua_jax import attacks, evaluate, metrics
+from fbua_jax.data import Chips
+from fbua_jax.errors import require
+from fbua_jax.settings import show_eps
+from fbua_jax.store import Arrays, Job, saving
+from fbua_jax.studies import subjects
+from fbua_jax.studies.crafting import Aim, crafted, crafting_job
+from fbua_jax.studies.sources import Source
+from fbua_jax.studies.subjects import Subject
+from fbua_jax.studies.transfer.setup import Setup
+from fbua_jax.studies.transfer.trials import Trial, change_of, fitted
+from fbua_jax.threat import Threat
+from fbua_jax.types import Progress
+
+PER_CLASS = 100
+
+
+class Plan:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.victims = list(setup.victims.values())
+        self.jobs: dict[Hashable, Job] = {}
+
+    def once(self, key: Hashable, build: Callable[[], Job]) -> Job:
+        if key not in self.jobs:
+            self.jobs[key] = build()
+        return self.jobs[key]
+
+    def threat(self, eps: float) -> Threat:
+        return Threat(eps, self.setup.norm)
+
+    def attack_trials(self, attack: str, substitute: str, eps: float) -> list[Trial]:
+        return [Trial(attack, substitute, eps, seed) for seed in self.setup.preset.seeds]
+
+    def control_trials(self, name: str, eps: float) -> list[Trial]:
+        preset = self.setup.preset
+        if name in attacks.OFFSETS:
+            return [Trial(name, eps=eps)]
+        return [Trial(name, "", eps, s) for s in (range(preset.draws or 0) or preset.seeds)]
+
+    def focus_trials(self, eps: float) -> list[list[Trial]]:
+        """The perturbations that are studied further, each with its seeds."""
+        crafts = [self.attack_trials(*pair, eps) for pair in self.setup.preset.focus]
+        return crafts + self.file_trials(eps)
+
+    def file_trials(self, eps: float) -> list[list[Trial]]:
+        files = self.setup.files.items()
+        return [[Trial(stem, eps=eps)] for stem, file in files if file.meta["eps"] == eps]
+
+    def clean_job(self, subject: Subject, source: Source) -> Job:
+        return self.once(("clean", subject), lambda: subjects.clean_job(subject, source))
+
+    def clean_predictions(self, subject: Subject, source: Source) -> np.ndarray:
+        return self.setup.store.arrays(self.clean_job(subject, source))["predictions"]
+
+    def craft_job(self, aim: Aim, substitute: str, eps: float, seed: int) -> Job:
+        def build() -> Job:
+            setup, subject = self.setup, self.setup.substitutes[substitute]
+            crafting = replace(setup.preset.crafting_of(aim.attack), steps=setup.steps)
+            source, side = setup.substitute_data, setup.side_of(subject)
+            return crafting_job(aim, [subject], source, self.threat(eps), crafting, seed, side)
+
+        return self.once((aim, substitute, eps, seed), build)
+
+    def crafts(self) -> list[Job]:
+        """The crafting jobs that the chosen studies have asked for."""
+        return [job for job in self.jobs.values() if job.kind == "craft"]
+
+    def origin(self, trial: Trial) -> tuple[Job, ...]:
+        """The job that crafts a trial's δ. Controls and files need none."""
+        if not trial.substitute:
+            return ()
+        return (self.craft_job(Aim(trial.attack), trial.substitute, trial.eps, trial.seed or 0),)
+
+    def delta(self, trial: Trial, side: int) -> np.ndarray:
+        made = [crafted(job, self.setup.store).delta for job in self.origin(trial)]
+        return fitted(trial, made[0] if made else self._file(trial), self.threat(trial.eps), side)
+
+    def subset_job(self) -> Job:
+        """Choose the test chips on which fooling is counted."""
+        data, pinned = self.setup.victim_data, self.setup.pinned
+        needs = tuple(self.clean_job(victim, data) for victim in self.victims)
+
+        def choose(progress: Progress) -> Arrays:
+            chips = data.test.load()
+            right = (
+                np.array([self.clean_predictions(v, data) for v in self.victims]) == chips.labels
+            )
+            if pinned:
+                rows = np.flatnonzero(np.isin(chips.ids, pinned))
+            else:
+                rows = metrics.balanced_subset(chips.labels, right.all(0), PER_CLASS)
+            pairs = zip(self.victims, right.mean(1), strict=True)
+            require(
+                right[:, rows].any(),
+                "No test chip is left that the victims get right, so there is no fooling ratio "
+                f"(accuracy: {', '.join(f'{v.name} {share:.1%}' for v, share in pairs)}). "
+                + subjects.LIKELY_CAUSES,
+            )
+            return {"rows": rows}
+
+        settings = {"data": data.test.digest, "pinned": pinned, "per_class": PER_CLASS}
+        return self.once(
+            "subset", lambda: Job("choose", "test chips", settings, saving(choose), needs)
+        )
+
+    def subset(self) -> Chips:
+        return self.setup.victim_data.test.load().take(
+            self.setup.store.arrays(self.subset_job())["rows"]
+        )
+
+    def trial_job(
+        self, kind: str, trial: Trial, compute: Callable[[Progress], Arrays], chips: int
+    ) -> Job:
+        """A job that depends on a trial's δ, the victims and the subset, and runs `chips` each."""
+
+        def build() -> Job:
+            file = self._file(trial)
+            settings = {
+                "trial": asdict(trial),
+                "norm": self.setup.norm,
+                "file": None if file is None else hashlib.sha256(file.tobytes()).hexdigest(),
+                "data": self.setup.victim_data.test.digest,
+                "sides": [self.setup.side_of(victim) for victim in self.victims],
+                "version": [evaluate.VERSION, attacks.VERSION],
+            }
+            needs = (self.subset_job(), *self.origin(trial), *[v.job for v in self.victims])
+            seed = "" if trial.seed is None else f"seed {trial.seed}"
+            label = ", ".join(
+                filter(None, [trial.title, show_eps(trial.eps), seed, trial.condition])
+            )
+            passes = {victim.network: chips for victim in self.victims}
+            return Job(kind, label, settings, saving(compute), needs, passes)
+
+        return self.once((kind, trial), build)
+
+    def score_job(self, trial: Trial) -> Job:
+        data = self.setup.victim_data
+
+        def score(progress: Progress) -> Arrays:
+            images, predictions = self.subset().images, {}
+            for side in sorted({self.setup.side_of(victim) for victim in self.victims}):
+                group = [victim for victim in self.victims if self.setup.side_of(victim) == side]
+                change = change_of(trial, self.delta(trial, side))
+                logits = evaluate.scores([v.predictor for v in group], images, change, progress)
+                for victim, own in zip(group, logits, strict=True):
+                    predictions[victim] = victim.labels_in(data.classes)[own.argmax(-1)]
+            return {"predictions": np.array([predictions[v] for v in self.victims], np.int32)}
+
+        return self.trial_job(
+            "score", trial, score, min(data.test.size, PER_CLASS * len(data.classes))
+        )
+
+    def _file(self, trial: Trial) -> np.ndarray | None:
+        file = None if trial.substitute else self.setup.files.get(trial.attack)
+        return None if file is None else file.delta

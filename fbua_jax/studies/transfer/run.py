@@ -1,0 +1,86 @@
+"""Run the chosen studies and write what they found."""
+
+import json
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from fbua_jax import perturbations
+from fbua_jax.devices import is_leader
+from fbua_jax.files import npz
+from fbua_jax.options import TransferOptions
+from fbua_jax.report import page, terminal
+from fbua_jax.report.blocks import Section
+from fbua_jax.report.results import to_csv
+from fbua_jax.settings import show_eps
+from fbua_jax.studies import dry_run, outputs
+from fbua_jax.studies.crafting import crafted
+from fbua_jax.studies.runner import run_jobs
+from fbua_jax.studies.transfer.outcomes import Outcomes, file_name
+from fbua_jax.studies.transfer.plan import Plan
+from fbua_jax.studies.transfer.sections import STUDIES
+from fbua_jax.studies.transfer.setup import prepare
+from fbua_jax.studies.transfer.summary import summarise
+
+_FILES = "results.csv", "predictions.npz", "subset.txt", "report.html"
+
+
+def run(options: TransferOptions, side_by_side: bool = False) -> None:
+    outputs.check_free(options.out, _FILES)
+    plan = Plan(prepare(options))
+    # Every figure rests on the models' accuracy, so that table is always made.
+    studies = {n: s for n, s in STUDIES.items() if n in ("models", *(options.study or STUDIES))}
+    jobs = [job for study in studies.values() for job in study.jobs(plan)]
+    if options.dry_run:
+        print(dry_run.describe(jobs, plan.setup.store))
+        return
+    run_jobs(jobs, plan.setup.store, side_by_side)
+    if not is_leader():
+        return
+    outcomes = Outcomes(plan)
+    findings = {name: study.present(outcomes) for name, study in studies.items()}
+    sections = [Section(n, studies[n].title, finding.blocks) for n, finding in findings.items()]
+    report = replace(summarise(outcomes, options.preset, "transfer" in studies), sections=sections)
+    files = {
+        "results.csv": to_csv(row for finding in findings.values() for row in finding.rows),
+        **_predictions(outcomes),
+        **_perturbations(plan),
+        **page.render(report),
+    }
+    outputs.publish(options.out, files, sweep=("figures/", "tables/", "predictions.npz"))
+    terminal.show(report)
+    print(f"Report: {options.out / 'report.html'}")
+
+
+def _predictions(outcomes: Outcomes) -> dict[str, bytes | str]:
+    """Every victim's answer on every chip scored, so that any figure can be recomputed."""
+    plan, data = outcomes.plan, outcomes.setup.victim_data
+    test = data.test.load()
+    arrays = {
+        "classes": data.classes,
+        "victims": outcomes.names,
+        "test_ids": test.ids,
+        "test_labels": test.labels,
+        "test_predictions": [plan.clean_predictions(victim, data) for victim in plan.victims],
+    }
+    if not outcomes.read:
+        return {"predictions.npz": npz(**arrays)}
+    arrays |= {
+        "ids": outcomes.chips.ids,
+        "labels": outcomes.chips.labels,
+        "trials": [json.dumps(asdict(trial)) for trial in outcomes.read],
+        "predictions": np.array(list(outcomes.read.values())),
+    }
+    return {"predictions.npz": npz(**arrays), "subset.txt": "\n".join(outcomes.chips.ids) + "\n"}
+
+
+def _perturbations(plan: Plan) -> dict[str, bytes]:
+    files = {}
+    for job in plan.crafts():
+        made = crafted(job, plan.setup.store)
+        meta = made.meta
+        parts = meta["attack"], *meta["substitutes"], meta["norm"], show_eps(meta["eps"])
+        if meta["moved"]:
+            name = file_name(*parts, f"seed{meta['seed']}")
+            files[f"perturbations/{name}.npz"] = perturbations.encode(made)
+    return files

@@ -1,0 +1,158 @@
+"""From options to the data, models and attacks of one run. Mistakes are caught here, early."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fbua_jax import attacks, models, perturbations
+from fbua_jax.errors import InputError, require
+from fbua_jax.options import TransferOptions
+from fbua_jax.perturbations import Perturbation
+from fbua_jax.plugins import is_plugin
+from fbua_jax.presets import PRESETS, Preset
+from fbua_jax.settings import Norm, check_seed, parse_eps, show_eps
+from fbua_jax.store import Store
+from fbua_jax.studies import subjects
+from fbua_jax.studies.sources import Source, open_source, simulated_world
+from fbua_jax.studies.subjects import Subject
+from fbua_jax.studies.transfer.trials import CLEAN
+from fbua_jax.threat import Threat
+
+# A victim never starts from the weights that a substitute starts from.
+_SUBSTITUTE_SEED, _VICTIM_SEED = 0, 1
+_ROUNDING = 1 + 1e-3  # 0.0627 and 16/255 are one budget
+
+
+@dataclass(frozen=True)
+class Setup:
+    preset: Preset  # with the user's choices in place of its own
+    store: Store
+    norm: Norm
+    eps: tuple[float, ...]
+    steps: int | None
+    victim_data: Source
+    substitute_data: Source
+    victims: dict[str, Subject]
+    substitutes: dict[str, Subject]
+    files: dict[str, Perturbation]  # `meta["eps"]` is the budget at which each is scored
+    pinned: tuple[str, ...] | None
+
+    def side_of(self, subject: Subject) -> int:
+        """The size at which perturbations meet this model's images."""
+        return subject.network.size if self.preset.size else subject.network.preprocessing.crop
+
+
+def prepare(options: TransferOptions) -> Setup:
+    eps = tuple(dict.fromkeys(map(parse_eps, options.eps)))
+    require(eps, "--eps needs a budget, such as 16/255.")
+    preset = _chosen(PRESETS[options.preset], options, eps[0])
+    for name in preset.attacks:
+        attacks.named(name, Threat(eps[0], options.norm))
+    files = _files(options, eps, preset)
+    store = Store(options.store or options.out / "store")
+    other_world = f"sim:{0 if simulated_world(options.substitute_data) == 1 else 1}"
+    victim_spec = other_world if options.mstar is None else options.mstar
+    victim_data = open_source(
+        victim_spec, options.preprocessing, store, options.classes, options.validation
+    )
+    substitute_data = open_source(options.substitute_data, options.preprocessing, store)
+
+    def cast(names: Sequence[str], source: Source, seed: int, bright: bool) -> dict[str, Subject]:
+        def subject(name: str) -> Subject:
+            if name in models.CLASSIFIERS or is_plugin(name) or not Path(name).exists():
+                recipe = preset.recipe_of(name, source.simulated, options.epochs, bright)
+                size = preset.size_of(name, options.preprocessing.crop)
+                return subjects.trained(name, source, recipe, size, seed, store)
+            own = subjects.saved(name, options.allow, store)
+            subjects.require_same_pixels(own, options.preprocessing)
+            return own
+
+        found = [subject(name) for name in dict.fromkeys(names)]
+        _require_distinct("models", [subject.name for subject in found])
+        return {subject.name: subject for subject in found}
+
+    substitutes = cast(preset.substitutes, substitute_data, _SUBSTITUTE_SEED, False)
+    return Setup(
+        replace(preset, focus=_focus(preset, list(substitutes))),
+        store,
+        options.norm,
+        eps,
+        options.steps,
+        victim_data,
+        substitute_data,
+        cast(preset.victims, victim_data, _VICTIM_SEED, options.brightness),
+        substitutes,
+        files,
+        _pinned(options.subset, victim_data) if options.subset else None,
+    )
+
+
+def _chosen(preset: Preset, options: TransferOptions, eps: float) -> Preset:
+    only_plugins = all(map(is_plugin, options.attack))
+    names = (*preset.attacks, *options.attack) if only_plugins else options.attack
+    budgets = tuple(map(parse_eps, options.budgets)) or preset.budgets
+    others = {budget for budget in budgets if show_eps(budget) != show_eps(eps)}
+    return replace(
+        preset,
+        attacks=tuple(dict.fromkeys(names)),
+        victims=options.victims or preset.victims,
+        substitutes=options.substitutes or preset.substitutes,
+        seeds=tuple(dict.fromkeys(map(check_seed, options.seeds))) or preset.seeds,
+        budgets=tuple(sorted({*others, eps})),
+    )
+
+
+def _focus(preset: Preset, substitutes: list[str]) -> tuple[tuple[str, str], ...]:
+    """The preset's pairs, as far as this run has them, and the user's own attacks."""
+    pairs = [
+        (attack, substitute if substitute in substitutes else substitutes[0])
+        for attack, substitute in preset.focus
+        if attack in preset.attacks
+    ]
+    pairs += [(attack, substitutes[0]) for attack in preset.attacks if is_plugin(attack)]
+    return tuple(pairs) or ((preset.attacks[0], substitutes[0]),)
+
+
+def _files(
+    options: TransferOptions, eps: Sequence[float], preset: Preset
+) -> dict[str, Perturbation]:
+    paths, crop = list(dict.fromkeys(options.perturbation)), options.preprocessing.crop
+    _require_distinct("perturbations", [CLEAN, *attacks.CONTROLS, *[path.stem for path in paths]])
+    files = {}
+    for path in paths:
+        delta, meta = perturbations.load(path)
+        used = float(Threat(norm=options.norm).measure(delta))
+        enough = [budget for budget in eps if used <= budget * _ROUNDING]
+        require(
+            enough,
+            f"{path} uses {show_eps(used)} in the {options.norm} norm, more than the budget of "
+            f"{show_eps(max(eps))}. Raise --eps, or check --norm.",
+        )
+        made_for = meta.get("preprocessing", {}).get("crop", len(delta))
+        require(
+            made_for == crop or len(delta) == preset.size,
+            f"{path} is for chips cropped to {made_for} px, but --crop is {crop}.",
+        )
+        files[path.stem] = Perturbation(delta, meta | {"eps": min(enough)})
+    return files
+
+
+def _pinned(file: Path, data: Source) -> tuple[str, ...]:
+    try:
+        lines = file.read_text("utf-8-sig").replace("\\", "/").splitlines()
+    except UnicodeDecodeError as error:
+        raise InputError(f"--subset {file} is not UTF-8 text. Save it as UTF-8.") from error
+    ids = tuple(sorted({line.strip() for line in lines} - {""}))
+    require(ids, f"--subset {file} names no chips.")
+    unknown = sorted(set(ids) - set(data.test.load().ids))
+    require(
+        not unknown, f"--subset {file} names chips not in the test split, such as {unknown[:3]}."
+    )
+    return ids
+
+
+def _require_distinct(kind: str, names: Iterable[str]) -> None:
+    seen = set()
+    for name in names:
+        require(name not in seen, f"Two {kind} would be listed as '{name}'. Rename one.")
+        seen.add(name)

@@ -1,0 +1,139 @@
+"""The types that every loop shares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+Images = Float[Array, "n h w c"]
+Delta = Float[Array, "h w c"]
+Shape = tuple[int, ...]
+Progress = Callable[[int, int], None]  # told the steps done and the steps in all
+
+_STATIC = {"static": True}  # to JAX such a field is structure, not an array
+
+
+def silent(done: int, steps: int) -> None:
+    """A `Progress` that shows nothing."""
+
+
+class Output(NamedTuple):
+    """Class scores, and the activations after the non-linearity of each convolution."""
+
+    logits: Float[Array, "n classes"]
+    features: tuple[Array, ...] = ()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """Images in [0, 1]. `mask` is false on padding rows; `clean` caches clean logits.
+
+    For a tuple of models, `clean` is a tuple too.
+    """
+
+    images: Any  # float32 [n, h, w, 1]; like the rest, a JAX or a NumPy array
+    labels: Any  # int [n]
+    mask: Any = None  # bool [n]
+    ids: Any = None  # int [n]
+    clean: Any = None
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @property
+    def weights(self) -> Float[Array, " n"]:
+        """One for a real row, zero for padding."""
+        return jnp.ones(len(self)) if self.mask is None else jnp.asarray(self.mask, jnp.float32)
+
+    def padded(self, multiple: int, axis: int = 0) -> Self:
+        """Fill up to a multiple of `multiple` rows with masked copies of the last row."""
+        shape = self.images.shape[: axis + 1]
+        rows = np.arange(shape[-1] + -shape[-1] % multiple)
+        if len(rows) == shape[-1]:
+            return self
+        masked = replace(self, mask=jnp.ones(shape, bool)) if self.mask is None else self
+        grown = jax.tree.map(lambda x: jnp.take(x, rows, axis, mode="clip"), masked)
+        return replace(grown, mask=jnp.where(rows < shape[-1], grown.mask, False))
+
+    def chunked(self, size: int) -> Self:
+        """The same rows as [chunks, at most `size`, ...], ready to scan over."""
+        chunks = -(-len(self) // size)
+        return jax.tree.map(lambda x: x.reshape(chunks, -1, *x.shape[1:]), self.padded(chunks))
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How a network is run. Its layers take it as their second argument."""
+
+    train: bool = False
+    tuned: bool = True
+    weights: Float[Array, " n"] | None = None  # training: zero on padding rows
+    keys: Any = None  # training: one an image, so sharding changes nothing
+    axis_name: str | None = None  # training: the devices that share batch statistics
+    features: list[Array] = field(default_factory=list)  # filled during the pass, in order
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Model:
+    """Arrays, and a hashable function `apply(variables, images) -> Output`."""
+
+    variables: Any
+    apply: Callable[[Any, Images], Output] = field(metadata=_STATIC)
+    classes: tuple[str, ...] = field(default=(), metadata=_STATIC)
+    micro_batch: int = field(default=256, metadata=_STATIC)  # images run at once
+
+    def __call__(self, images: Images) -> Output:
+        return self.apply(self.variables, images)
+
+
+Models = Model | tuple[Model, ...]
+
+
+def members(model: Models) -> tuple[Model, ...]:
+    return model if isinstance(model, tuple) else (model,)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class State:
+    """What a universal attack carries. Budget and key are arrays, so they vmap."""
+
+    delta: Delta
+    eps: Float[Array, ""]
+    key: PRNGKeyArray
+    count: Int[Array, ""]
+    memory: Any = None  # the attack's own, such as an optimiser's moments
+
+
+class Info(NamedTuple):
+    """Diagnostics of one step."""
+
+    loss: Float[Array, ""]
+    gradient: Delta | None = None
+
+
+class Init(Protocol):
+    def __call__(self, key: PRNGKeyArray, shape: Shape, eps: Any = None) -> State: ...
+
+
+class Step(Protocol):
+    def __call__(
+        self, state: State, model: Models, batch: Batch, axis_name: str | None = None
+    ) -> tuple[State, Info]: ...
+
+
+class Attack(NamedTuple):
+    """A universal attack: two pure functions, and when the crafting loop stops calling them."""
+
+    init: Init
+    step: Step
+    steps: int | None = None  # a fixed number of steps, in place of passes over the chips
+    goal: float | None = None  # stop once this share of the crafting chips is fooled
+    balance: tuple[int, ...] = ()  # labels that fill half of each batch
+    replicated: bool = False  # every device does the same work, so more of them gain nothing
