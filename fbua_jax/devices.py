@@ -44,7 +44,7 @@ def split_cores() -> bool:
     as fast. Returns whether the devices now in use are such cores.
     """
     flags = os.environ.get("XLA_FLAGS", "")
-    if jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in flags:
+    if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags:
         return False
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     jax.config.update("jax_num_cpu_devices", min(cores or 1, _MAX_CPU_DEVICES))
@@ -53,7 +53,7 @@ def split_cores() -> bool:
 
 def mesh() -> Mesh:
     """All devices of all hosts, or inside `jax.default_device` that one alone."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return Mesh(np.array([chosen] if isinstance(chosen, jax.Device) else jax.devices()), (AXIS,))
 
 

@@ -90,8 +90,8 @@ class CraftOptions(Attacking):
     data: str = "sim"
     """A folder of chips, sim, sim:N, or package.module:name. Its training split is used."""
     attack: str | None = None
-    """deepfool_uap, df_uap, cosine_uap (the default), fff, gd_uap, gd_uap_range, gd_uap_data,
-    or package.module:name."""
+    """smooth_uap (the default), deepfool_uap, df_uap, cosine_uap, fff, gd_uap, gd_uap_range,
+    gd_uap_data, or package.module:name."""
     eps: str = "16/255"
     """The budget, in pixel units of [0, 1]."""
     seed: int = 0

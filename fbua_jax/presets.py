@@ -58,20 +58,28 @@ class Preset:
 
 _PAPERS_THREE = (("cosine_uap", "mobilenet_v2"), ("df_uap", "mobilenet_v2"), ("gd_uap", "vgg11"))
 _FEW_CHIPS = {"deepfool_uap": Crafting(epochs=2, chips=500)}
-_SGD = Recipe(
-    epochs=100, optimizer="sgd", rate=0.01, decay=5e-4, smoothing=0, shift=8, standardise=False
-)
+_SGD = Recipe(epochs=100, optimizer="sgd", rate=0.01, decay=5e-4, smoothing=0, shift=8)
+_ADAMW = {
+    "alexnet": Recipe(epochs=30, rate=5e-4),
+    "vgg11": Recipe(epochs=20, rate=3e-4),
+    "resnet50": Recipe(epochs=12, rate=1e-3),
+    "densenet121": Recipe(epochs=9, rate=1e-3),
+    "mobilenet_v2": Recipe(epochs=20, rate=4e-3),
+    "aconvnet": Recipe(epochs=40),
+    "shufflenet_v2": Recipe(epochs=40, rate=4e-3),
+    "squeezenet": Recipe(epochs=60, rate=1e-3),
+}
 
 PRESETS: dict[PresetName, Preset] = {
     "quick": Preset(
         victims=("aconvnet", "shufflenet_v2"),
-        substitutes=("aconvnet", "shufflenet_v2"),
-        attacks=("df_uap", "cosine_uap"),
+        substitutes=("aconvnet",),
+        attacks=("df_uap", "cosine_uap", "smooth_uap"),
         focus=(("cosine_uap", "aconvnet"),),
         seeds=(0, 1, 2),
-        recipe=Recipe(epochs=30),
-        recipes={"shufflenet_v2": Recipe(epochs=30, rate=4e-3)},
-        simulated_share=1 / 3,
+        recipe=Recipe(),
+        recipes=_ADAMW | {"aconvnet": Recipe(epochs=30)},
+        simulated_share=0.4,
         crafting=Crafting(epochs=1),
         craftings=_FEW_CHIPS,
         budgets=BUDGETS[:2],
@@ -83,8 +91,8 @@ PRESETS: dict[PresetName, Preset] = {
         focus=_PAPERS_THREE,
         seeds=(0, 1, 2),
         recipe=Recipe(),
-        recipes={},
-        simulated_share=0.4,
+        recipes=_ADAMW,
+        simulated_share=0.5,
         craftings=_FEW_CHIPS,
     ),
     "paper": Preset(

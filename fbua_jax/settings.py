@@ -19,19 +19,19 @@ class Preprocessing:
     """Side of the centre crop, in pixels. Perturbations are added to this crop."""
     scale: float | None = None
     """Raw magnitude that maps to white, for 16-bit, float and raw MSTAR files."""
-    mean: float | None = None
-    """Subtracted inside the model. By default the training chips' own (paper preset: 0)."""
-    std: float | None = None
-    """Divides inside the model. By default the training chips' own (paper preset: 1)."""
+    mean: float = 0.0
+    """Subtracted inside the model, after any perturbation."""
+    std: float = 1.0
+    """Divides inside the model, after the mean is subtracted."""
 
     def __post_init__(self) -> None:
         require(0 < self.crop <= MAX_SIZE, f"--crop must be 1 to {MAX_SIZE}; got {self.crop}.")
         require(
-            self.mean is None or 0 <= self.mean <= 1,
+            0 <= self.mean <= 1,
             f"--mean must be in [0, 1], the pixel range; got {self.mean}.",
         )
         require(
-            self.std is None or 0 < self.std <= 1,
+            0 < self.std <= 1,
             f"--std must be above 0 and at most 1, the pixel range; got {self.std}.",
         )
 
@@ -47,7 +47,6 @@ class Recipe:
     decay: float = 0.05
     smoothing: float = 0.1  # of the labels
     shift: int = 4  # random crops move this many pixels either way
-    standardise: bool = True  # by the training chips' mean and deviation, unless those are given
     brightness: bool = False  # augment with a random gain and offset
 
     def __post_init__(self) -> None:

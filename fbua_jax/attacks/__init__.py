@@ -13,6 +13,7 @@ from fbua_jax.attacks.descent import (
     universal,
 )
 from fbua_jax.attacks.registry import ATTACKS, VERSION, named, plugin_version
+from fbua_jax.attacks.smooth import smooth_uap
 
 __all__ = [
     "ATTACKS",
@@ -31,6 +32,7 @@ __all__ = [
     "mean_gradient",
     "named",
     "plugin_version",
+    "smooth_uap",
     "targeted",
     "universal",
 ]

@@ -76,7 +76,7 @@ def _summed_gradient(
         losses = objective(model, delta, part)
         require(
             losses.shape == (len(part),),
-            f"An objective must return one loss for each of {len(part)} images; got {losses.shape}.",
+            f"An objective must return one loss an image, here {len(part)}; got {losses.shape}.",
         )
         return jnp.where(part.weights > 0, losses, 0).sum()
 

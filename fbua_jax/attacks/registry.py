@@ -14,6 +14,7 @@ from jaxtyping import PRNGKeyArray
 from fbua_jax.attacks.data_free import fff, gd_uap
 from fbua_jax.attacks.deepfool import deepfool_uap
 from fbua_jax.attacks.descent import cosine_uap, df_uap, universal
+from fbua_jax.attacks.smooth import smooth_uap
 from fbua_jax.errors import require
 from fbua_jax.plugins import fingerprint, resolve
 from fbua_jax.threat import Threat
@@ -29,6 +30,7 @@ ATTACKS: dict[str, Callable[[Threat], Attack]] = {
     "gd_uap": gd_uap,
     "gd_uap_range": partial(gd_uap, prior="range"),
     "gd_uap_data": partial(gd_uap, prior="data"),
+    "smooth_uap": smooth_uap,
 }
 
 

@@ -79,7 +79,9 @@ class Conv(nn.Module):
     def __call__(self, x: Array, mode: Mode) -> Array:
         groups = x.shape[-1] if self.depthwise else 1
         shape = (self.size, self.size, x.shape[-1] // groups, self.features)
-        kernel = self.param("kernel", nn.initializers.he_uniform(), shape)
+        # A norm undoes the kernel's scale, and a smaller kernel then learns faster.
+        start = nn.initializers.variance_scaling(1 / 3 if self.norm else 2, "fan_in", "uniform")
+        kernel = self.param("kernel", start, shape)
         padding = self.size // 2 if self.padding is None else self.padding
         if mode.tuned:
             convolve = ops.convolve_depthwise if self.depthwise else ops.convolve

@@ -72,7 +72,7 @@ class Network:
             images.shape[1:] in {(crop, crop, 1), (self.size, self.size, 1)},
             f"This model takes images of shape [n, {crop}, {crop}, 1]; got {list(images.shape)}.",
         )
-        return (resize(images, self.size) - (mean or 0)) / (std or 1)
+        return (resize(images, self.size) - mean) / std
 
 
 def build(

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from typing import Any
 
 import jinja2
 import matplotlib
@@ -10,7 +11,7 @@ from fbua_jax.report.blocks import Figure, Report, Table
 from fbua_jax.report.latex import to_latex
 
 _DPI = 130
-_STYLE = {
+_STYLE: Any = {
     "font.size": 8,
     "text.parse_math": False,  # a class may be called $x$
     "pdf.fonttype": 42,  # journals refuse Type 3 fonts

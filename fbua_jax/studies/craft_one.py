@@ -51,7 +51,7 @@ def run(options: CraftOptions, side_by_side: bool = False) -> None:
 
 def _aim(options: CraftOptions) -> Aim:
     if not options.move and options.target is None:
-        return Aim(options.attack or "cosine_uap")
+        return Aim(options.attack or "smooth_uap")
     require(not options.attack, "--target and --move choose their own objective; drop --attack.")
     return Aim("discriminative" if options.move else "targeted", options.target, options.move)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fbua_jax import attacks, evaluate, models, perturbations
+from fbua_jax import attacks, evaluate, perturbations
 from fbua_jax.craft import craft
 from fbua_jax.data import Chips
 from fbua_jax.data.names import find_class
@@ -71,6 +71,7 @@ def crafting_job(
         "substitutes": names,
         "data": source.name,
         "seed": seed,
+        "preprocessing": asdict(team[0].network.preprocessing),
     }
 
     def make(folder: Path, progress: Progress) -> None:
@@ -78,7 +79,6 @@ def crafting_job(
         chips = labelled_for(team[0], source, source.train.load())
         made = craft(attack, model, chips, threat, crafting, seed, side, progress)
         outcome = {
-            "preprocessing": asdict(models.network_of(team[0].model).preprocessing),
             "steps": made.steps,
             "moved": made.moved,
             "warning": made.warning,

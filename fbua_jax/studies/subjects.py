@@ -1,7 +1,7 @@
 """The models of a study, and the jobs that train and test them."""
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -55,12 +55,11 @@ class Subject:
 def trained(
     name: str, source: Source, recipe: Recipe, size: int, seed: int, store: Store
 ) -> Subject:
-    given = source.preprocessing
-    network = models.build(name, len(source.classes), size, given)
+    preprocessing = source.preprocessing
+    network = models.build(name, len(source.classes), size, preprocessing)
 
     def make(folder: Path, progress: Progress) -> None:
         chips = source.train.load()
-        preprocessing = _measured(given, chips.cropped(given.crop).images, recipe.standardise)
         model = models.create(
             name, jax.random.key(seed), len(chips.classes), size, preprocessing=preprocessing
         )
@@ -72,7 +71,7 @@ def trained(
         "code": _code(network),
         "version": train.VERSION,
         "size": size,
-        "preprocessing": given,
+        "preprocessing": preprocessing,
         "data": [source.name, source.train.digest],
         "recipe": recipe,
         "seed": seed,
@@ -130,15 +129,6 @@ def accuracy_warning(name: str, accuracy: float, classes: int) -> str | None:
     if accuracy > chance + 0.1 * (1 - chance):
         return None
     return f"{name} is near chance: {accuracy:.1%} on clean chips. {LIKELY_CAUSES}"
-
-
-def _measured(given: Preprocessing, images: np.ndarray, standardise: bool) -> Preprocessing:
-    mean, std = (images.mean(), images.std()) if standardise else (0, 1)
-    return replace(
-        given,
-        mean=round(float(mean), 4) if given.mean is None else given.mean,
-        std=given.std or round(float(std), 4) or 1.0,
-    )
 
 
 def _code(network: Network) -> str:

@@ -1,5 +1,7 @@
 """What AlexNet and VGG share: a wide dense head, and a smaller layout for small inputs."""
 
+from functools import partial
+
 import flax.linen as nn
 from jaxtyping import Array
 
@@ -19,6 +21,7 @@ class DenseHead(nn.Module):
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
         x = x.reshape(len(x), -1)
+        dense = partial(nn.Dense, kernel_init=nn.initializers.normal(0.01))
         for layer in range(2):
-            x = Dropout(0.5, salt=layer)(relu(nn.Dense(self.width)(x)), mode)
-        return nn.Dense(self.num_classes)(x)
+            x = Dropout(0.5, salt=layer)(relu(dense(self.width)(x)), mode)
+        return dense(self.num_classes)(x)

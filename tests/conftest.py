@@ -1,0 +1,45 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# One cache for the whole run, and never the user's own.
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["XDG_CACHE_HOME"] = _CACHE.name
+os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(_CACHE.name, "compiled")  # noqa: PTH118
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+os.environ["JAX_NUM_CPU_DEVICES"] = "1"
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def fbua(capsys):
+    """Run the command line in this process, and return (exit status, output, errors)."""
+    from fbua_jax.cli import main
+
+    def run(*arguments):
+        try:
+            main([str(argument) for argument in arguments])
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        return (status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def chips_folder(tmp_path_factory):
+    from toys import write_chips
+
+    return write_chips(tmp_path_factory.mktemp("data") / "measured", seed=1)
+
+
+@pytest.fixture(scope="session")
+def other_folder(tmp_path_factory):
+    from toys import write_chips
+
+    return write_chips(tmp_path_factory.mktemp("data") / "synthetic", seed=2)
