@@ -62,7 +62,15 @@ def replicate(tree: T) -> T:
     everywhere = NamedSharding(mesh(), P())
 
     def place(x: Any) -> jax.Array:
-        return x if getattr(x, "sharding", None) == everywhere else jax.device_put(x, everywhere)
+        if getattr(x, "sharding", None) == everywhere:
+            return x
+        if everywhere.is_fully_addressable:
+            return jax.device_put(x, everywhere)
+        # Every host holds the same values, so none need cross the network.
+        if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            bits = place(jax.random.key_data(x))
+            return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(x))
+        return jax.make_array_from_callback(np.shape(x), everywhere, lambda _: np.asarray(x))
 
     return jax.tree.map(place, tree)
 

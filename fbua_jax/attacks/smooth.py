@@ -25,7 +25,8 @@ def smooth_uap(threat: Threat, grid: int = 16) -> Attack:
         def enlarge(coarse: Delta) -> Delta:
             return resize(coarse, len(gradient))
 
-        shrink = jax.linear_transpose(enlarge, jnp.zeros((grid, grid, gradient.shape[-1])))
+        cells = min(grid, len(gradient))
+        shrink = jax.linear_transpose(enlarge, jnp.zeros((cells, cells, gradient.shape[-1])))
         return enlarge(shrink(gradient)[0] / shrink(jnp.ones_like(gradient))[0])
 
     optimizer = optax.chain(optax.stateless(blur), optax.adam(_RATE))

@@ -71,8 +71,9 @@ def _summary(dataset: Dataset) -> dict[str, Any]:
 
 def _show(summary: dict[str, Any]) -> None:
     from rich import box
-    from rich.console import Console
     from rich.table import Table
+
+    from fbua_jax.report import terminal
 
     table = Table(box=box.SIMPLE, show_footer=True)
     table.add_column("class", "total", overflow="fold")
@@ -86,8 +87,7 @@ def _show(summary: dict[str, Any]) -> None:
             cells += [f"{count:,}", f"{255 * mean:.1f}" if count else "-"]
         table.add_row(*cells)
 
-    # Names come from the user's disk: `[red]x` and `:ship:` must stay as they are.
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = terminal.console()
     console.print(summary["name"], style="bold")
     console.print(table)
     for note in summary["notes"]:

@@ -10,9 +10,9 @@ from queue import SimpleQueue
 
 import jax
 from rich import progress as bars
-from rich.console import Console
 
 from fbua_jax.devices import is_leader
+from fbua_jax.report import terminal
 from fbua_jax.store import Job, Store
 
 _KINDS = ("simulate", "copy", "train", "test", "measure", "choose", "craft", "score", "probe")
@@ -40,9 +40,8 @@ def _stage(job: Job) -> tuple[int, bool]:
 
 def run_jobs(jobs: Iterable[Job], store: Store, side_by_side: bool = False) -> None:
     """Do what is not done. With `side_by_side`, each solitary job gets one device to itself."""
-    console = Console(
-        stderr=True, markup=False, emoji=False, highlight=False, quiet=not is_leader()
-    )
+    console = terminal.console(stderr=True)
+    console.quiet = not is_leader()
     columns = (
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),

@@ -61,6 +61,7 @@ def open_source(
     validation: bool = False,
 ) -> Source:
     """With `validation`, the test split is left alone and validation chips take its place."""
+    require(spec, "The data's path is empty. Is a shell variable unset?")
     crop, world = preprocessing.crop, simulated_world(spec)
     if world is not None:
         require(not classes, "--classes applies to folders; the simulator has its own ten.")

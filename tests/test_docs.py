@@ -1,0 +1,77 @@
+"""The code in the manual runs, and its links lead somewhere."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tyro
+from toys import CROP, results
+
+from fbua_jax.cli import COMMANDS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+
+
+*PLUGINS, SCRIPT = blocks(ROOT / "docs/extending.md", "python")
+
+
+@pytest.fixture
+def plugin(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "mine.py").write_text("\n\n".join(PLUGINS), "utf-8")
+    yield tmp_path / "mine.py"
+    sys.modules.pop("mine", None)
+
+
+def test_vmap_and_pmap_run_on_four_devices(plugin):
+    assert max(block.count("\n") for block in PLUGINS) < 20
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    assert subprocess.run([sys.executable, "-c", SCRIPT], env=environment).returncode == 0
+
+
+def test_plugins_reach_the_table_and_an_edit_redoes_only_its_rows(
+    fbua, plugin, chips_folder, other_folder
+):
+    (command,) = blocks(ROOT / "docs/extending.md", "bash")
+    arguments = [
+        *shlex.split(command)[1:],
+        *["--mstar", chips_folder, "--substitute-data", other_folder, "--crop", CROP],
+        *["--victims", "mine:Small", "--substitutes", "toys:Flat", "--study", "transfer"],
+        *["--seeds", 0, "--steps", 3, "--epochs", 10],
+    ]
+
+    def jobs_after_replacing(old, new):
+        plugin.write_text(plugin.read_text("utf-8").replace(old, new), "utf-8")
+        sys.modules.pop("mine")
+        return re.findall(r"^to do \S+ +(\w+) +(\S+)", fbua(*arguments, "--dry-run")[1], re.M)
+
+    assert fbua(*arguments)[0] == 0
+    scored = {row["attack"] for row in results(Path("runs/transfer"), victim="mine:Small")}
+    assert scored > {"mine:margin", "mine:sign_descent", "cosine_uap", "offset_up"}
+    assert set(jobs_after_replacing("eps / 8", "eps / 4")) == {
+        (kind, f"mine:{name}") for kind in ("craft", "score") for name in ("margin", "sign_descent")
+    }
+    trained = [job for job in jobs_after_replacing("16, 32", "16, 24") if job[0] == "train"]
+    assert trained == [("train", "mine:Small")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve_and_commands_parse(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
+        assert (page.parent / target).exists()
+    for block in blocks(page, "bash"):
+        text = block.replace("\\\n", " ").replace("-m experiments.transfer", "\nfbua transfer")
+        for line in re.findall(r"^fbua (.*)", text, re.M):
+            name, *arguments = shlex.split(line, comments=True)
+            assert isinstance(tyro.cli(COMMANDS[name], args=arguments), COMMANDS[name])

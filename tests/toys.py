@@ -1,0 +1,75 @@
+"""Small models and data, so that the real loops run in moments."""
+
+import csv
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+
+from fbua_jax import Batch, Model, Output
+from fbua_jax.data import Chips
+from fbua_jax.models.layers import Conv, Dropout, max_pool
+
+CLASSES = ("<b>x", "=1+1", "é $t_[red]")
+CROP = 16
+
+
+class Tiny(nn.Module):
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x, mode):
+        x = max_pool(Conv(8, 3, 2)(x, mode), mode)
+        x = Dropout(0.1)(Conv(8, 3, depthwise=True)(x, mode), mode)
+        return nn.Dense(self.num_classes)(x.reshape(len(x), -1))
+
+
+class Flat(nn.Module):
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x, mode):
+        x = Conv(6, 4, 4, padding=0, norm=False)(x, mode)
+        return nn.Dense(self.num_classes)(x.reshape(len(x), -1))
+
+
+def _affine(variables, images):
+    logits = images.reshape(len(images), -1) @ variables[0] + variables[1]
+    return Output(logits, (jnp.maximum(logits, 0),))
+
+
+def linear(weights, bias=0.0, micro_batch=256):
+    bias = np.broadcast_to(bias, weights.shape[1:])
+    return Model((np.float32(weights), np.float32(bias)), _affine, micro_batch=micro_batch)
+
+
+def random_batch(n, side=CROP, classes=3, seed=0):
+    rng = np.random.default_rng(seed)
+    images = rng.uniform(0.2, 0.8, (n, side, side, 1)).astype(np.float32)
+    return Batch(images, rng.integers(classes, size=n, dtype=np.int32))
+
+
+def chips(per_class, seed=0, side=24):
+    """Each class is a faint bar of its own width on noise."""
+    rng = np.random.default_rng(seed)
+    labels = np.repeat(range(len(CLASSES)), per_class)
+    bars = abs(np.arange(side) - side / 2) < np.array([0, 3, 99])[labels, None]
+    images = 0.2 + 0.15 * bars[:, :, None, None] + rng.normal(0, 0.05, (len(labels), side, side, 1))
+    ids = tuple(f"{i:03}" for i in range(len(labels)))
+    return Chips(images.clip(0, 1), labels, ids, CLASSES)
+
+
+def write_chips(folder, seed):
+    for offset, (split, per_class) in enumerate({"train": 96, "test": 7}.items()):
+        made = chips(per_class, 2 * seed + offset)
+        for image, label, name in zip(made.images, made.labels, made.ids, strict=True):
+            file = folder / split / CLASSES[label] / f"{name}.png"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(np.uint8(image[..., 0] * 255)).save(file)
+    return folder
+
+
+def results(out, **wanted):
+    with (out / "results.csv").open(encoding="utf-8", newline="") as file:
+        return [row for row in csv.DictReader(file) if wanted.items() <= row.items()]
