@@ -61,7 +61,7 @@ def craft(
         return float((np.argmax(logits, -1) != chips.labels)[right].mean())
 
     per_epoch = -(-len(chips) // settings.batch)
-    steps = settings.steps or attack.steps or settings.epochs * per_epoch
+    steps = count_steps(attack, settings, len(chips))
     step = compile_step(attack.step)
     state = attack.init(jax.random.key(seed), (side, side, 1), threat.eps)
     first, done, pulled = np.asarray(state.delta), 0, False
@@ -86,6 +86,10 @@ def craft(
     require(np.isfinite(last).all(), "The attack's perturbation became NaN. Check its objective.")
     delta = np.asarray(threat.project(last))
     return Crafted(delta, done, bool(pulled and (last != first).any()), fooled(delta), attack.goal)
+
+
+def count_steps(attack: Attack, settings: Crafting, chips: int) -> int:
+    return settings.steps or attack.steps or settings.epochs * -(-chips // settings.batch)
 
 
 def _batches(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from fbua_jax.errors import require_pixels
 from fbua_jax.types import Batch, Info, Models, State, Step
 
 T = TypeVar("T")
@@ -107,7 +108,7 @@ def shard(function: Callable[..., T], devices: Mesh, axis: int = 0) -> Callable[
     return sharded
 
 
-@cache
+@lru_cache(maxsize=8)
 def _compiled(function: Callable[..., T], devices: Mesh) -> Callable[..., T]:
     return tuned_jit(shard(function, devices))
 
@@ -119,7 +120,12 @@ def spread(function: Callable[..., T]) -> Callable[..., T]:
 
 def compile_step(step: Step) -> Callable[[State, Models, Batch], tuple[State, Info]]:
     """An attack's step as the library runs it: tuned, and over all devices."""
-    return spread(step)
+
+    def checked(state: State, model: Models, batch: Batch) -> tuple[State, Info]:
+        require_pixels(np.asarray(batch.images))
+        return spread(step)(state, model, batch)
+
+    return checked
 
 
 def join_hosts(coordinator: str, processes: int, process: int) -> None:

@@ -1,6 +1,7 @@
-"""The exception that stands for a user's mistake."""
+"""The exception that stands for a user's mistake, and the common checks that raise it."""
 
 from collections.abc import Collection
+from typing import Any
 
 
 class InputError(ValueError):
@@ -20,4 +21,14 @@ def require_readable_format(found: object, newest: int, file: object) -> None:
     require(
         isinstance(found, int) and found <= newest,
         f"{file} has format {found}, but this release reads up to {newest}. Upgrade fbua-jax.",
+    )
+
+
+def require_pixels(images: Any) -> None:
+    """Refuse, never clip. NaN fails both comparisons."""
+    low, high = images.min(), images.max()
+    require(
+        low >= 0 and high <= 1,
+        f"Images must be in [0, 1] and free of NaN; got {low:g} to {high:g}. "
+        "Divide them by the value that stands for white.",
     )

@@ -8,14 +8,14 @@ from jax import lax
 from jaxtyping import Array
 
 from fbua_jax.devices import mesh, replicate, spread
-from fbua_jax.errors import require
+from fbua_jax.errors import require, require_pixels
 from fbua_jax.threat import perturb, resize
 from fbua_jax.types import Batch, Model, Progress, silent
 
 Predictor = Callable[[np.ndarray], np.ndarray]
 Change = Callable[[np.ndarray, np.ndarray], np.ndarray]  # images and their rows, to new images
 
-VERSION = 1  # raise it when the same models and perturbation would score differently
+VERSION = 1  # raise it when the same models and perturbation would be measured differently
 _BLOCK = 512  # images held at once, whatever the size of the data
 _CALL_SIZE = 4  # micro-batches a device in one call
 
@@ -56,10 +56,7 @@ def scores(
 ) -> list[np.ndarray]:
     """Each predictor's [n, classes] scores. The changed images are made once for all of them."""
     require(len(images), "There are no images to score.")
-    require(
-        images.min() >= 0 and images.max() <= 1,
-        f"Images must be in [0, 1] and free of NaN; got {images.min():g} to {images.max():g}.",
-    )
+    require_pixels(images)
     blocks = []
     for first in range(0, len(images), _BLOCK):
         progress(first, len(images))

@@ -37,14 +37,14 @@ class Hosts:
 
 @dataclass(frozen=True, kw_only=True)
 class Shared:
+    classes: tuple[str, ...] = ()
+    """Classes to read, in order. By default all of them, sorted by name."""
     hosts: Annotated[Hosts, arg(name="")] = field(default_factory=Hosts)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Learning(Shared):
     preprocessing: Annotated[Preprocessing, arg(name="")] = field(default_factory=Preprocessing)
-    classes: tuple[str, ...] = ()
-    """Classes to read, in order. By default all of them, sorted by name."""
     epochs: int | None = None
     """Train for so many epochs, in place of the preset's."""
     brightness: Flag = False
@@ -132,7 +132,7 @@ class TransferOptions(Learning, Attacking):
     budgets: tuple[str, ...] = ()
     """Budgets of the sweeps, in place of the preset's."""
     seeds: tuple[int, ...] = ()
-    """A list of seeds for crafting and controls, such as 0 1 2 3 4, in place of the preset's."""
+    """A list of seeds, such as 0 1 2 3 4, in place of the preset's."""
     subset: Path | None = None
     """A file of chip ids, one a line, to score in place of those that all victims get right."""
     store: Path | None = None

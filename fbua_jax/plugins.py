@@ -1,6 +1,7 @@
 """A user's own model, objective, attack or data set, named as `package.module:name`."""
 
 import hashlib
+import inspect
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
@@ -33,3 +34,11 @@ def resolve(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
 def fingerprint(function: Callable[..., Any], *arguments: Any) -> str:
     """A hash of what `function` computes, helpers and constants included, but not its comments."""
     return hashlib.sha256(jax.jit(function).lower(*arguments).as_text().encode()).hexdigest()
+
+
+def accepts(function: Any, arguments: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError:
+        return False
+    return True

@@ -70,31 +70,32 @@ class Crafting:
         )
 
 
-def check_eps(eps: float) -> float:
+def check_eps(eps: float, option: str = "--eps") -> float:
     if 0 <= eps <= 1:
         return eps
-    message = f"--eps must be in [0, 1], the pixel range; got {eps:g}."
+    message = f"{option} must be in [0, 1], the pixel range; got {eps:g}."
     if 1 < eps <= 255:
-        message += f" For {eps:g} grey levels, pass --eps {eps:g}/255."
+        message += f" For {eps:g} grey levels, pass {option} {eps:g}/255."
     raise InputError(message)
 
 
-def parse_eps(text: str) -> float:
+def parse_eps(text: str, option: str = "--eps") -> float:
     """Read a budget written as `16/255` or `0.0627`."""
     try:
         top, slash, bottom = text.partition("/")
         eps = float(top) / (float(bottom) if slash else 1)
     except (ValueError, ZeroDivisionError):
-        raise InputError(f"--eps must be a number such as 16/255 or 0.06; got '{text}'.") from None
+        raise InputError(f"{option} must be a number like 16/255 or 0.06; got '{text}'.") from None
     require(
         slash or eps != 1,
-        "--eps 1 is ambiguous: pass 1/255 for one grey level, or 255/255 for the whole range.",
+        f"{option} 1 is ambiguous: pass 1/255 for one grey level, or 255/255 for the whole range.",
     )
-    return check_eps(eps)
+    return check_eps(eps, option)
 
 
 def show_eps(eps: float) -> str:
-    return f"{round(eps * 255, 2):g}/255"
+    """Budgets that show alike, such as 0.0627 and 16/255, count as the same budget."""
+    return f"{eps * 255:.3g}/255"
 
 
 def check_seed(seed: int) -> int:

@@ -5,12 +5,12 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from fbua_jax.devices import is_leader, leaders_answer
 from fbua_jax.errors import require_readable_format
@@ -42,6 +42,15 @@ def saving(compute: Callable[[Progress], Arrays]) -> Callable[[Path, Progress], 
     return lambda folder, progress: write_file(folder / _ARRAYS, npz(**compute(progress)))
 
 
+def _lock(file: Path, progress: Progress) -> AbstractContextManager:
+    """Wait for another run in short spells, so that the wait is shown and can be stopped."""
+    while True:
+        try:
+            return FileLock(file).acquire(timeout=1)
+        except Timeout:
+            progress(0, 1)
+
+
 class _Finished(NamedTuple):
     folder: Path
     digest: str
@@ -58,7 +67,7 @@ class Store:
     def is_done(self, job: Job) -> bool:
         if job not in self._finished and all(map(self.is_done, job.needs)):
             receipt = self._place(job) / _RECEIPT
-            if leaders_answer(receipt.exists()):
+            if leaders_answer(is_leader() and receipt.exists()):
                 fields = read_json(receipt)
                 require_readable_format(fields["format"], FORMAT, receipt)
                 self._finished[job] = _Finished(receipt.parent, fields["digest"])
@@ -71,7 +80,7 @@ class Store:
         if not self.is_done(job):
             place = self._place(job)
             place.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(place.with_suffix(".lock")) if is_leader() else nullcontext():
+            with _lock(place.with_suffix(".lock"), progress) if is_leader() else nullcontext():
                 if not self.is_done(job):  # another run may have held the lock
                     self._make(job, place, progress)
                     self.is_done(job)

@@ -133,7 +133,8 @@ def train(
             state = steps(state, key, count, batches)
         require(
             np.isfinite(state.loss),
-            f"Training {network.architecture} diverged in epoch {epoch + 1}. Lower --rate.",
+            f"Training {network.architecture} diverged in epoch {epoch + 1}. "
+            "`fbua train --rate` sets a lower learning rate.",
         )
         _keep(state, checkpoints)
     return replace(model, variables=state.variables, classes=chips.classes)

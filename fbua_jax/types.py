@@ -1,7 +1,8 @@
 """The types that every loop shares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax
@@ -76,6 +77,7 @@ class Mode:
     keys: Any = None  # training: one an image, so sharding changes nothing
     axis_name: str | None = None  # training: the devices that share batch statistics
     features: list[Array] = field(default_factory=list)  # filled during the pass, in order
+    draws: Iterator[int] = field(default_factory=count)  # numbers the layers that use `keys`
 
 
 @jax.tree_util.register_dataclass

@@ -215,3 +215,11 @@ def test_controls_have_their_stated_distributions():
     for name in attacks.CONTROLS:
         delta = np.asarray(attacks.control(name, KEY, (88, 88, 1), Threat(eps, "l2")))
         assert np.sqrt((delta**2).mean()) == pytest.approx(eps, rel=1e-4)
+
+
+def test_the_compiled_step_refuses_grey_levels():
+    attack, batch = attacks.df_uap(Threat()), random_batch(2, 4)
+    with pytest.raises(InputError, match="Divide"):
+        compile_step(attack.step)(
+            attack.init(KEY, (4, 4, 1)), linear(WEIGHTS), Batch(255 * batch.images, batch.labels)
+        )

@@ -125,7 +125,7 @@ def test_the_rate_that_craft_prints_holds_for_its_file(fbua, model_folder, chips
     test = data.read(chips_folder, crop=CROP).split("test")
     test = test.take((np.argmax(model(test.images).logits, 1) == test.labels) & (test.labels != 1))
     landed = np.mean(np.argmax(model((test.images + delta).clip(0, 1)).logits, 1) == 1)
-    assert f"{landed:.1%} of {len(test)} held-out chips sent to =1+1" in shown
+    assert f"success, target =1+1: {landed:.1%} of {len(test)} held-out chips" in shown
 
 
 def test_simulated_folders_are_the_chips_that_sim_names(fbua, model_folder, tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import tyro
-from toys import CROP, results
+from toys import CROP, overriding, results
 
 from fbua_jax.cli import COMMANDS
 
@@ -54,9 +54,11 @@ def test_plugins_reach_the_table_and_an_edit_redoes_only_its_rows(
     def jobs_after_replacing(old, new):
         plugin.write_text(plugin.read_text("utf-8").replace(old, new), "utf-8")
         sys.modules.pop("mine")
-        return re.findall(r"^to do \S+ +(\w+) +(\S+)", fbua(*arguments, "--dry-run")[1], re.M)
+        return re.findall(
+            r"^to do \S+ +(\w+) +(\S+)", fbua(*overriding(*arguments), "--dry-run")[1], re.M
+        )
 
-    assert fbua(*arguments)[0] == 0
+    assert fbua(*overriding(*arguments))[0] == 0
     scored = {row["attack"] for row in results(Path("runs/transfer"), victim="mine:Small")}
     assert scored > {"mine:margin", "mine:sign_descent", "cosine_uap", "offset_up"}
     assert set(jobs_after_replacing("eps / 8", "eps / 4")) == {

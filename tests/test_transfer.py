@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import toys
-from toys import CLASSES, CROP, results
+from toys import CLASSES, CROP, overriding, results
 
 from fbua_jax import attacks, data, models, perturbations
 from fbua_jax.cli import main
@@ -42,7 +42,7 @@ def out(study, tmp_path_factory):
 def again(fbua, study, out, tmp_path):
     """Run the transfer table with changes, on the finished store, into tmp_path."""
     shared = "--store", out / "store", "--out", tmp_path, "--study", "transfer"
-    return lambda *changes: fbua(*study, *shared, *changes)
+    return lambda *changes: fbua(*overriding(*study, *shared, *changes))
 
 
 def stored_model(out, architecture, dataset):
@@ -147,7 +147,7 @@ def test_the_perturbation_is_the_same_whatever_the_measured_data(fbua, study, ou
     shutil.rmtree(other / "train" / CLASSES[0])
     shutil.rmtree(other / "test" / CLASSES[0])
     changes = "--mstar", other, "--victims", "toys:Flat", "--study", "transfer"
-    assert fbua(*study, *changes, "--out", tmp_path / "out")[0] == 0
+    assert fbua(*overriding(*study, *changes), "--out", tmp_path / "out")[0] == 0
     files = list((tmp_path / "out/perturbations").iterdir())
     assert len(files) == 4
     for file in files:
@@ -186,7 +186,7 @@ def test_a_victim_with_shifted_classes_is_called_out(again, out, tmp_path):
     card = json.loads((own / "model.json").read_text())
     (own / "model.json").write_text(json.dumps(card | {"classes": [*CLASSES[1:], CLASSES[0]]}))
     changes = "--victims", own, "--allow", "toys:Flat"
-    assert "own is near chance" in again(*changes, "--study", "models")[1]
+    assert "own on measured is near chance" in again(*changes, "--study", "models")[1]
     # The unshifted model gets these chips right, so the shifted one gets none of them.
     status, _, message = again(*changes, "--subset", out / "subset.txt")
     assert status == 2 and "no fooling ratio" in message and "class order" in message
@@ -222,3 +222,24 @@ def test_published_tables_give_the_means_in_the_papers_text():
     assert mean("cosine_uap", "mobilenet_v2", 32 / 255) == 79.3
     assert mean("gd_uap", "vgg11", 0.0627) == 61.3
     assert published.fooling("cosine_uap", "mobilenet_v2", EPS, "ZSU_23_4")["alexnet"] == 88
+
+
+def test_a_repeated_option_adds_to_its_list(fbua, study, out):
+    shown = fbua(*study, "--out", out, "--attack=fff", "--dry-run", "--seeds", 5)[1]
+    crafts = set(re.findall(r"craft +(\w+) on .* seed (\d)", shown))
+    assert crafts >= {
+        (attack, seed) for attack in ("df_uap", "cosine_uap", "fff") for seed in "015"
+    }
+
+
+def test_an_attacker_with_the_victims_chips_is_not_called_black_box(again, chips_folder):
+    assert "not a fully black-box" not in again("--study", "models")[1]
+    shown = again("--study", "models", "--substitute-data", chips_folder / "train")[1]
+    assert "not a fully black-box" in shown
+
+
+def test_an_attack_that_never_moves_gives_no_headline_figure(again, tmp_path):
+    shown = again("--attack", "df_uap", "toys:inert")[1]
+    assert "toys:inert on toys:Flat failed" in shown
+    assert all("never moved" in row["condition"] for row in results(tmp_path, attack="toys:inert"))
+    assert not list(tmp_path.glob("perturbations/*inert*"))

@@ -34,6 +34,10 @@ class Flat(nn.Module):
         return nn.Dense(self.num_classes)(x.reshape(len(x), -1))
 
 
+def inert(model, delta, batch):
+    return jnp.zeros(len(batch))
+
+
 def _affine(variables, images):
     logits = images.reshape(len(images), -1) @ variables[0] + variables[1]
     return Output(logits, (jnp.maximum(logits, 0),))
@@ -73,3 +77,13 @@ def write_chips(folder, seed):
 def results(out, **wanted):
     with (out / "results.csv").open(encoding="utf-8", newline="") as file:
         return [row for row in csv.DictReader(file) if wanted.items() <= row.items()]
+
+
+def overriding(*arguments):
+    """A command line in which a repeated option replaces its earlier values."""
+    option, values = "", {"": []}
+    for argument in map(str, arguments):
+        if argument.startswith("--"):
+            option, values[argument] = argument, []
+        values[option].append(argument)
+    return [argument for group in values.values() for argument in group]

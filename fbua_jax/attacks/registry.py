@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from fbua_jax.attacks.deepfool import deepfool_uap
 from fbua_jax.attacks.descent import cosine_uap, df_uap, universal
 from fbua_jax.attacks.smooth import smooth_uap
 from fbua_jax.errors import require
-from fbua_jax.plugins import fingerprint, resolve
+from fbua_jax.plugins import accepts, fingerprint, resolve
 from fbua_jax.threat import Threat
 from fbua_jax.types import Attack, Batch, Images, Info, Model, State
 
@@ -37,10 +36,10 @@ ATTACKS: dict[str, Callable[[Threat], Attack]] = {
 def named(name: str, threat: Threat) -> Attack:
     """A plug-in is a function of a `Threat`, or an objective `(model, delta, batch)`."""
     found = resolve("attack", name, ATTACKS)
-    if _accepts(found, 1):
+    if accepts(found, 1):
         attack = found(threat)
     else:
-        attack = universal(found, threat, random_start=True) if _accepts(found, 3) else None
+        attack = universal(found, threat, random_start=True) if accepts(found, 3) else None
     require(
         isinstance(attack, Attack),
         f"{name} must be a function `(threat) -> Attack` or `(model, delta, batch) -> losses`.",
@@ -63,11 +62,3 @@ def plugin_version(name: str, threat: Threat, model: Model, side: int) -> str:
     computed = fingerprint(first_step, jax.random.key(0), model, jnp.zeros((2, side, side, 1)))
     source = inspect.getsource(import_module(name.partition(":")[0]))
     return hashlib.sha256(repr((VERSION, computed, source, attack[2:])).encode()).hexdigest()
-
-
-def _accepts(function: Any, arguments: int) -> bool:
-    try:
-        inspect.signature(function).bind(*range(arguments))
-    except TypeError:
-        return False
-    return True

@@ -13,7 +13,7 @@ _RATE = 0.02
 
 
 def smooth_uap(threat: Threat, grid: int = 16) -> Attack:
-    """The cosine objective, descended only along fields that a `grid` × `grid` image can hold.
+    """The cosine objective, with its gradient blurred to what a `grid` × `grid` image can hold.
 
     The objective sees δ without its mean, so a flat change of brightness earns nothing.
     """

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_origin, get_type_hints
 
 import tyro
 
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         tyro.extras.subcommand_cli_from_dict(
             COMMANDS,
-            args=arguments,
+            args=_merge_lists(sys.argv[1:] if arguments is None else arguments),
             prog="fbua",
             description="Measure how easily SAR image classifiers are fooled.",
         ).run()
@@ -34,3 +34,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         print("fbua: stopped. The same command goes on from here.", file=sys.stderr)
         sys.exit(130)
+
+
+def _merge_lists(arguments: Sequence[str]) -> list[str]:
+    """`--attack a --attack b` means `--attack a b`; the parser would keep only `b`."""
+    command = COMMANDS.get(arguments[0]) if arguments else None
+    hints = get_type_hints(command) if command else {}
+    values: dict[str, list[str]] = {}
+    rest: list[str] = []
+    current = rest
+    for argument in arguments:
+        option, equals, value = argument.partition("=")
+        if get_origin(hints.get(option[2:])) is tuple and option.startswith("--"):
+            current = values.setdefault(option, [option])
+            current += [value] if equals else []
+        else:
+            current = rest if argument.startswith("--") else current
+            current.append(argument)
+    return rest + [argument for group in values.values() for argument in group]

@@ -28,7 +28,7 @@ class Data:
     scale: float | None = None
     """Raw magnitude that maps to white. By default 65535 for 16-bit files, 1 for floats, and a
     level set chip by chip for raw MSTAR files."""
-    classes: tuple[str, ...] | None = None
+    classes: tuple[str, ...] = ()
     """Classes to read, in order. By default all of them, sorted by name."""
     sheet: Path | None = None
     """Write a contact sheet of the first split to this .png file."""
@@ -38,7 +38,7 @@ class Data:
 
         if self.sheet and self.sheet.suffix.lower() != ".png":
             raise InputError(f"--sheet must be a .png file, such as sheet.png; got {self.sheet}.")
-        dataset = read(self.path, crop=self.crop, scale=self.scale, classes=self.classes)
+        dataset = read(self.path, crop=self.crop, scale=self.scale, classes=self.classes or None)
         if self.sheet:
             _save_sheet(next(iter(dataset.splits.values())), self.sheet)
         if self.json:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fbua_jax.data.names import find_class
-from fbua_jax.errors import InputError
+from fbua_jax.errors import InputError, require_pixels
 
 # One long block would hide a whole sector of azimuth from training.
 HELD_OUT_BLOCKS = 3
@@ -38,11 +38,8 @@ class Chips:
                 f"{n} ids need images of shape [{n}, side, side, 1] and {n} labels; "
                 f"got shapes {list(images.shape)} and {list(labels.shape)}."
             )
-        if n and not (images.min() >= 0 and images.max() <= 1):  # NaN fails both
-            raise InputError(
-                f"Images must be in [0, 1] and free of NaN; got {images.min():g} to "
-                f"{images.max():g}. Divide them by the value that stands for white."
-            )
+        if n:
+            require_pixels(images)
         if n and not (labels.min() >= 0 and labels.max() < len(self.classes)):
             raise InputError(
                 f"Labels must be 0 to {len(self.classes) - 1}, positions in the list of classes; "

@@ -114,14 +114,15 @@ class Dropout(nn.Module):
     """Masks come from each image's own key, so they do not depend on the number of devices."""
 
     rate: float
-    salt: int = 0  # tells apart the dropout layers of one network
 
     def __call__(self, x: Array, mode: Mode) -> Array:
         if not mode.train:
             return x
 
+        layer = next(mode.draws)
+
         def keep(key: Array) -> Array:
-            key = jax.random.fold_in(key, self.salt)
+            key = jax.random.fold_in(key, layer)
             return jax.random.bernoulli(key, 1 - self.rate, x.shape[1:])
 
         return jnp.where(jax.vmap(keep)(mode.keys), x / (1 - self.rate), 0)

@@ -13,7 +13,7 @@ from fbua_jax.devices import on_cpu
 from fbua_jax.errors import InputError, require
 from fbua_jax.models.classifiers import CLASSIFIERS, SMALLEST_INPUT
 from fbua_jax.models.layers import FOLDABLE, affine
-from fbua_jax.plugins import fingerprint, resolve
+from fbua_jax.plugins import accepts, fingerprint, resolve
 from fbua_jax.settings import MAX_SIZE, Preprocessing
 from fbua_jax.threat import resize
 from fbua_jax.types import Images, Mode, Model, Output
@@ -38,8 +38,9 @@ class Network:
     def train(self, variables: Any, images: Images, **how: Any) -> tuple[Output, Any]:
         """Run with batch statistics and dropout. Also returns the new running statistics."""
         mode = Mode(train=True, tuned=self.tuned, **how)
+        rngs = {"dropout": mode.keys[0]}  # for Linen's own Dropout, in a user's model
         logits, statistics = self.module.apply(
-            variables, self._prepare(images), mode, mutable=["batch_stats"]
+            variables, self._prepare(images), mode, rngs=rngs, mutable=["batch_stats"]
         )
         return Output(logits, tuple(mode.features)), statistics
 
@@ -89,7 +90,10 @@ def build(
     )
     require(num_classes > 1, f"A classifier needs 2 classes or more; got {num_classes}.")
     module = resolve("model", name, CLASSIFIERS)(num_classes)
-    require(isinstance(module, nn.Module), f"{name}(num_classes) must return a Linen module.")
+    require(
+        isinstance(module, nn.Module) and accepts(module.__call__, 2),
+        f"{name}(num_classes) must return a Linen module with `__call__(self, x, mode)`.",
+    )
     preprocessing = preprocessing or Preprocessing(crop=size)
     return Network(name, module, size, preprocessing, on_cpu() if tuned is None else tuned)
 

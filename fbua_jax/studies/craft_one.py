@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from fbua_jax import evaluate, metrics, perturbations
-from fbua_jax.data.names import find_class
+from fbua_jax import evaluate, perturbations
 from fbua_jax.errors import require
 from fbua_jax.options import CraftOptions
 from fbua_jax.presets import PRESETS
 from fbua_jax.settings import Preprocessing, check_seed, parse_eps
 from fbua_jax.store import Store
 from fbua_jax.studies import subjects
-from fbua_jax.studies.crafting import Aim, crafted, crafting_job, labelled_for
+from fbua_jax.studies.aim import Aim
+from fbua_jax.studies.crafting import crafted, crafting_job, has_labels_for, labelled_for
 from fbua_jax.studies.runner import run_jobs
 from fbua_jax.studies.sources import Source, open_source
 from fbua_jax.studies.subjects import Subject
@@ -28,13 +28,11 @@ def run(options: CraftOptions, side_by_side: bool = False) -> None:
     store = Store(options.store or platformdirs.user_cache_path("fbua-jax") / "store")
     team = [subjects.saved(folder, options.allow, store) for folder in options.model]
     usual = team[0].network.preprocessing if team else Preprocessing()
-    preprocessing = Preprocessing(
-        usual.crop if options.crop is None else options.crop,
-        usual.scale if options.scale is None else options.scale,
-    )
+    given: dict = {"crop": options.crop, "scale": options.scale}
+    preprocessing = replace(usual, **{k: value for k, value in given.items() if value is not None})
     for subject in team:
         subjects.require_same_pixels(subject, preprocessing)
-    source = open_source(options.data, preprocessing, store)
+    source = open_source(options.data, preprocessing, store, options.classes)
     if not team:
         recipe = PRESETS["quick"].recipe_of("aconvnet", source.simulated)
         team = [subjects.trained("aconvnet", source, recipe, preprocessing.crop, 0, store)]
@@ -65,24 +63,24 @@ def _check_out(out: Path) -> None:
         )
 
 
-def _held_out(subject: Subject, source: Source, aim: Aim, delta: np.ndarray) -> list[str]:
+def _held_out(subject: Subject, source: Source, aim: Aim, delta: np.ndarray) -> list[str | None]:
     """White-box rates on the held-out chips that the model gets right."""
     chips = labelled_for(subject, source, source.test.load())
     clean, attacked = (
         evaluate.scores([subject.predictor], chips.images, change)[0].argmax(-1)
         for change in (None, evaluate.adding(delta))
     )
-    labels, answers = chips.labels[clean == chips.labels], attacked[clean == chips.labels]
-    move = np.isin(labels, [find_class(name, chips.classes) for name in aim.move or chips.classes])
-    hits = {
-        "fooled" + " among the classes to move" * bool(aim.move): (answers != labels)[move],
-        "fooled among the classes to keep": (answers != labels)[~move],
-    }
-    if aim.target is not None:
-        target = find_class(aim.target, chips.classes)
-        hits[f"sent to {aim.target}"] = answers[move & (labels != target)] == target
-    return [
-        f"{subject.name}, white-box: {rate.value:.1%} of {rate.n:,} held-out chips {what}."
-        for what, outcome in hits.items()
-        if (rate := metrics.rate(outcome))
+    right = clean == chips.labels
+    rates = aim.rates(chips.labels[right], attacked[right], chips.classes)
+    lines: list[str | None] = [
+        f"{subject.name}, white-box {', '.join(filter(None, what))}: {rate.value:.1%} of "
+        f"{rate.n:,} held-out chips of {source.name}."
+        for what, rate in rates.items()
+        if rate
     ]
+    if not has_labels_for(subject, source):
+        lines.append(
+            f"{subject.name} has other classes than the simulated chips, so its own clean answers "
+            "were the labels. Pass --data to craft on its own data."
+        )
+    return [*lines, subjects.accuracy_warning(subject.name, right.mean(), len(chips.classes))]

@@ -1,51 +1,30 @@
 """The job that crafts a perturbation."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from fbua_jax import attacks, evaluate, perturbations
-from fbua_jax.craft import craft
+from fbua_jax.craft import count_steps, craft
 from fbua_jax.data import Chips
-from fbua_jax.data.names import find_class
 from fbua_jax.errors import require
 from fbua_jax.perturbations import Perturbation
 from fbua_jax.plugins import is_plugin
 from fbua_jax.settings import Crafting, show_eps
 from fbua_jax.store import Job, Store
+from fbua_jax.studies.aim import Aim
 from fbua_jax.studies.sources import Source
 from fbua_jax.studies.subjects import Subject
 from fbua_jax.threat import Threat
-from fbua_jax.types import Attack, Progress
+from fbua_jax.types import Progress
 
 _FILE = "uap.npz"
 # Forward passes that one chip costs in one step, for estimates of time.
 _PASSES = {"deepfool_uap": 60, "fff": 0.3, "gd_uap": 0.3}
 _GRADIENT_PASSES = 3
-
-
-@dataclass(frozen=True)
-class Aim:
-    """An attack by name, or one that chooses classes: where to send them, and which to move."""
-
-    attack: str
-    target: str | None = None
-    move: tuple[str, ...] = ()
-
-    def build(self, threat: Threat, classes: Sequence[str]) -> Attack:
-        target = None if self.target is None else find_class(self.target, classes)
-        if self.move:
-            return attacks.discriminative(
-                threat, [find_class(c, classes) for c in self.move], target
-            )
-        return (
-            attacks.named(self.attack, threat)
-            if target is None
-            else attacks.targeted(threat, target)
-        )
 
 
 def crafting_job(
@@ -94,7 +73,7 @@ def crafting_job(
         "version": _version(aim.attack, threat, team[0], side),
     }
     chips = min(crafting.chips or source.train.size, source.train.size)
-    seen = (crafting.steps or attack.steps or 0) * crafting.batch or crafting.epochs * chips
+    seen = count_steps(attack, crafting, chips) * crafting.batch
     passes = seen * _PASSES.get(aim.attack, _GRADIENT_PASSES) + 2 * chips
     return Job(
         "craft",
@@ -111,13 +90,15 @@ def crafted(job: Job, store: Store) -> Perturbation:
     return perturbations.load(store.run(job) / _FILE)
 
 
-def labelled_for(subject: Subject, source: Source, chips: Chips) -> Chips:
-    """Cropped chips in a model's own labels.
+def has_labels_for(subject: Subject, source: Source) -> bool:
+    """A simulated chip has no true label for a model of other classes."""
+    return not source.simulated or set(subject.classes) == set(source.classes)
 
-    A model of other classes has no true label for a simulated chip, so its own answer stands in.
-    """
+
+def labelled_for(subject: Subject, source: Source, chips: Chips) -> Chips:
+    """Cropped chips in a model's own labels. Where there are none, its answers stand in."""
     chips = chips.cropped(source.preprocessing.crop)
-    if not source.simulated or set(subject.classes) == set(chips.classes):
+    if has_labels_for(subject, source):
         return chips.relabelled(subject.classes)
     (logits,) = evaluate.scores([evaluate.predictor(subject.model)], chips.images)
     return replace(chips, labels=np.argmax(logits, -1), classes=subject.classes)

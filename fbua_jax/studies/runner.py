@@ -16,6 +16,7 @@ from fbua_jax.report import terminal
 from fbua_jax.store import Job, Store
 
 _KINDS = ("simulate", "copy", "train", "test", "measure", "choose", "craft", "score", "probe")
+_LOG_SECONDS = 30
 _MAX_SIDE_BY_SIDE = 4  # bounds memory: each job holds a model in training
 
 
@@ -70,7 +71,7 @@ class _Stage:
         self.bar = display.add_task(f"{jobs[0].kind}: {len(jobs)} to do", total=len(jobs))
         self.stopped = threading.Event()
         self.shares = dict.fromkeys(jobs, 0.0)
-        self.began = time.perf_counter()
+        self.began = self.logged = time.perf_counter()
 
     def run(self, devices: Sequence[jax.Device]) -> None:
         if len(devices) > 1:
@@ -109,18 +110,22 @@ class _Stage:
             self.shares[job] = done / steps
             self.display.update(bar, completed=done, total=steps if done else None)
             self.display.update(self.bar, completed=sum(self.shares.values()))
+            if time.perf_counter() - self.logged > _LOG_SECONDS:
+                self._log(f"{job.label} is at {done / steps:.0%}")
 
         progress(0, 1)
         self.store.run(job, progress)
         self.shares[job] = 1
         self.display.remove_task(bar)
-        if not self.display.console.is_terminal:
-            self.display.console.print(self._log_line(job), soft_wrap=True)
+        self._log(f"finished {job.label}")
 
-    def _log_line(self, job: Job) -> str:
-        finished = sum(share == 1 for share in self.shares.values())
-        left = (time.perf_counter() - self.began) * (len(self.jobs) / sum(self.shares.values()) - 1)
-        return f"{job.kind} {finished}/{len(self.jobs)}, {clock(left)} left: {job.label}"
+    def _log(self, news: str) -> None:
+        """Where there is no terminal to draw bars in."""
+        self.logged, done = time.perf_counter(), sum(self.shares.values())
+        if not self.display.console.is_terminal:
+            left = clock((self.logged - self.began) * (len(self.jobs) / done - 1)) if done else "?"
+            line = f"{self.jobs[0].kind} {done / len(self.jobs):.0%}, {left} left: {news}"
+            self.display.console.print(line, soft_wrap=True)
 
 
 def clock(seconds: float) -> str:

@@ -28,7 +28,7 @@ class Split:
 
     load: Callable[[], Chips]
     size: int
-    digest: Any
+    digest: str | int  # with `needs`, it fixes the content: a hash, or the side of simulated chips
     needs: tuple[Job, ...] = ()
 
 
@@ -41,6 +41,17 @@ class Source:
     test: Split
     simulated: bool = False
     notes: tuple[str, ...] = ()
+
+    def overlaps(self, other: "Source") -> bool:
+        """Whether a chip of this source is among the other's training chips."""
+        if self.simulated or other.simulated:
+            return self.name == other.name
+        crop = self.preprocessing.crop
+        theirs, *ours = (
+            {hash(image.tobytes()) for image in split.load().cropped(crop).images}
+            for split in (other.train, self.train, self.test)
+        )
+        return any(theirs & own for own in ours)
 
 
 def simulated_world(spec: str) -> int | None:
@@ -65,6 +76,7 @@ def open_source(
     crop, world = preprocessing.crop, simulated_world(spec)
     if world is not None:
         require(not classes, "--classes applies to folders; the simulator has its own ten.")
+        require(not validation, "--validation applies to folders; for sim, use another world.")
         require(crop <= _SIMULATED_SIDE, f"Simulated chips are 128 px; got --crop {crop}.")
         train = _simulated(world, "train", crop + 2 * MARGIN, store)
         test = _simulated(world, "test", crop, store)
@@ -85,13 +97,16 @@ def _in_memory(chips: Chips) -> Split:
 
 def _two_splits(dataset: Dataset, validation: bool) -> tuple[Chips, Chips, tuple[str, ...]]:
     training = dataset.splits["all"] if "all" in dataset.splits else dataset.split("train")
-    wanted = "val" if validation else "test"
-    if wanted in dataset.splits:
-        return training, dataset.splits[wanted], dataset.notes
-    training, held = data.hold_out(training)
+    held, notes = dataset.splits.get("test"), dataset.notes
+    if held is None:
+        training, held = data.hold_out(training)
+        notes += (f"'{dataset.name}' has no test split, so {len(held):,} chips stand in for one.",)
+    if validation:
+        has_own = "val" in dataset.splits
+        training, held = (training, dataset.splits["val"]) if has_own else data.hold_out(training)
+        notes += (f"Scores on '{dataset.name}' are on validation chips, not on its test split.",)
     require(len(held), f"'{dataset.name}' has too few chips to hold any out. Add a test/ folder.")
-    note = f"Scores are on {len(held):,} chips of '{dataset.name}' held out from training."
-    return training, held, (*dataset.notes, note)
+    return training, held, notes
 
 
 def _from_plugin(spec: str, crop: int, classes: Sequence[str] | None) -> Dataset:

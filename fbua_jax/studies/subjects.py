@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from fbua_jax import evaluate, models, train
+from fbua_jax import evaluate, metrics, models, train
 from fbua_jax.data.names import find_class
 from fbua_jax.errors import require
 from fbua_jax.files import digest, files_under, write_file
@@ -122,6 +122,11 @@ def clean_job(subject: Subject, source: Source) -> Job:
     settings = {"data": source.test.digest, "version": evaluate.VERSION}
     needs, passes = (subject.job, *source.test.needs), {subject.network: source.test.size}
     return Job("test", f"{subject.name} on {source.name}", settings, saving(predict), needs, passes)
+
+
+def accuracy(predictions: np.ndarray, source: Source) -> metrics.Rate:
+    right = predictions == source.test.load().labels
+    return metrics.wilson(float(right.mean()), len(right))
 
 
 def accuracy_warning(name: str, accuracy: float, classes: int) -> str | None:

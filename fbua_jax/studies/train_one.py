@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from fbua_jax import metrics
 from fbua_jax.devices import is_leader
 from fbua_jax.files import files_under, npz
 from fbua_jax.models import read_card
@@ -32,7 +31,7 @@ def run(options: TrainOptions, side_by_side: bool = False) -> None:
     if not is_leader():
         return
     chips, predictions = source.test.load(), store.arrays(test)["predictions"]
-    accuracy = metrics.wilson(float((predictions == chips.labels).mean()), len(chips))
+    accuracy = subjects.accuracy(predictions, source)
     row = Row(
         study="train",
         dataset=source.name,

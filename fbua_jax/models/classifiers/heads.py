@@ -22,6 +22,6 @@ class DenseHead(nn.Module):
     def __call__(self, x: Array, mode: Mode) -> Array:
         x = x.reshape(len(x), -1)
         dense = partial(nn.Dense, kernel_init=nn.initializers.normal(0.01))
-        for layer in range(2):
-            x = Dropout(0.5, salt=layer)(relu(dense(self.width)(x)), mode)
+        for _ in range(2):
+            x = Dropout(0.5)(relu(dense(self.width)(x)), mode)
         return dense(self.num_classes)(x)

@@ -1,6 +1,5 @@
 """Reading finished trials as rates, rows of `results.csv` and cells of tables."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -91,10 +90,16 @@ class Outcomes:
     def failed(self, series: Sequence[Trial]) -> bool:
         return any(not meta["moved"] for trial in series for meta in self.metas(trial))
 
+    def mark(self, series: Sequence[Trial]) -> str:
+        return " (failed)" if self.failed(series) else ""
+
+    def title(self, series: Sequence[Trial]) -> str:
+        return series[0].title + self.mark(series)
+
     def row(
         self, study: str, trial: Trial, victim: str, rate: Rate, metric: str, condition: str = ""
     ) -> Row:
-        conditions = [trial.condition, condition, FAILED * self.failed([trial])]
+        conditions = [trial.condition, condition, FAILED if self.failed([trial]) else ""]
         return Row(
             study=study,
             dataset=self.setup.victim_data.name,
@@ -142,8 +147,3 @@ def beside(rate: Rate | None, paper: float | None = None) -> Cell:
 
 def interval(rate: Rate) -> str:
     return f"{100 * rate.low:.1f}–{100 * rate.high:.1f}"
-
-
-def file_name(*parts: str) -> str:
-    """Safe on every file system."""
-    return re.sub(r"[^\w-]+", "-", "-".join(filter(None, parts)), flags=re.ASCII)

@@ -12,7 +12,8 @@ from fbua_jax.errors import require
 from fbua_jax.settings import show_eps
 from fbua_jax.store import Arrays, Job, saving
 from fbua_jax.studies import subjects
-from fbua_jax.studies.crafting import Aim, crafted, crafting_job
+from fbua_jax.studies.aim import Aim
+from fbua_jax.studies.crafting import crafted, crafting_job
 from fbua_jax.studies.sources import Source
 from fbua_jax.studies.subjects import Subject
 from fbua_jax.studies.transfer.setup import Setup
@@ -24,10 +25,26 @@ PER_CLASS = 100
 
 
 class Plan:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, jobs: dict[Hashable, Job] | None = None) -> None:
         self.setup = setup
-        self.victims = list(setup.victims.values())
-        self.jobs: dict[Hashable, Job] = {}
+        self.victims = tuple(setup.victims.values())
+        self.jobs = {} if jobs is None else jobs
+
+    def on_substitutes(self) -> "Plan":
+        """The same jobs, with the substitutes in the victims' place."""
+        own = self.setup
+        swapped = replace(
+            own, victims=own.substitutes, victim_data=own.substitute_data, pinned=None
+        )
+        return Plan(swapped, self.jobs)
+
+    @property
+    def aims(self) -> dict[str, Aim]:
+        """The first class is the target, and the last fifth of the classes are to move."""
+        classes = self.setup.substitute_data.classes
+        move = classes[-max(len(classes) // 5, 1) :]
+        aims = Aim("targeted", target=classes[0]), Aim("discriminative", move=move)
+        return {aim.attack: aim for aim in aims}
 
     def once(self, key: Hashable, build: Callable[[], Job]) -> Job:
         if key not in self.jobs:
@@ -44,7 +61,8 @@ class Plan:
         preset = self.setup.preset
         if name in attacks.OFFSETS:
             return [Trial(name, eps=eps)]
-        return [Trial(name, "", eps, s) for s in (range(preset.draws or 0) or preset.seeds)]
+        seeds = preset.seeds if preset.draws is None else range(preset.draws)
+        return [Trial(name, eps=eps, seed=seed) for seed in seeds]
 
     def focus_trials(self, eps: float) -> list[list[Trial]]:
         """The perturbations that are studied further, each with its seeds."""
@@ -61,15 +79,6 @@ class Plan:
     def clean_predictions(self, subject: Subject, source: Source) -> np.ndarray:
         return self.setup.store.arrays(self.clean_job(subject, source))["predictions"]
 
-    def craft_job(self, aim: Aim, substitute: str, eps: float, seed: int) -> Job:
-        def build() -> Job:
-            setup, subject = self.setup, self.setup.substitutes[substitute]
-            crafting = replace(setup.preset.crafting_of(aim.attack), steps=setup.steps)
-            source, side = setup.substitute_data, setup.side_of(subject)
-            return crafting_job(aim, [subject], source, self.threat(eps), crafting, seed, side)
-
-        return self.once((aim, substitute, eps, seed), build)
-
     def crafts(self) -> list[Job]:
         """The crafting jobs that the chosen studies have asked for."""
         return [job for job in self.jobs.values() if job.kind == "craft"]
@@ -78,7 +87,15 @@ class Plan:
         """The job that crafts a trial's δ. Controls and files need none."""
         if not trial.substitute:
             return ()
-        return (self.craft_job(Aim(trial.attack), trial.substitute, trial.eps, trial.seed or 0),)
+
+        def build() -> Job:
+            setup, subject = self.setup, self.setup.substitutes[trial.substitute]
+            aim, threat = self.aims.get(trial.attack, Aim(trial.attack)), self.threat(trial.eps)
+            crafting = replace(setup.preset.crafting_of(aim.attack), steps=setup.steps)
+            source, side = setup.substitute_data, setup.side_of(subject)
+            return crafting_job(aim, [subject], source, threat, crafting, trial.seed or 0, side)
+
+        return (self.once((trial.attack, trial.substitute, trial.eps, trial.seed), build),)
 
     def delta(self, trial: Trial, side: int) -> np.ndarray:
         made = [crafted(job, self.setup.store).delta for job in self.origin(trial)]
@@ -87,17 +104,19 @@ class Plan:
     def subset_job(self) -> Job:
         """Choose the test chips on which fooling is counted."""
         data, pinned = self.setup.victim_data, self.setup.pinned
-        needs = tuple(self.clean_job(victim, data) for victim in self.victims)
+        are_substitutes = self.setup.victims is self.setup.substitutes
+        needs = (*[self.clean_job(victim, data) for victim in self.victims], *data.test.needs)
 
         def choose(progress: Progress) -> Arrays:
             chips = data.test.load()
-            right = (
-                np.array([self.clean_predictions(v, data) for v in self.victims]) == chips.labels
-            )
+            answers = np.array([self.clean_predictions(victim, data) for victim in self.victims])
+            right = answers == chips.labels
             if pinned:
                 rows = np.flatnonzero(np.isin(chips.ids, pinned))
             else:
-                rows = metrics.balanced_subset(chips.labels, right.all(0), PER_CLASS)
+                # Substitutes need share no chips: one that failed to learn must not stop the study.
+                eligible = right.any(0) if are_substitutes else right.all(0)
+                rows = metrics.balanced_subset(chips.labels, eligible, PER_CLASS)
             pairs = zip(self.victims, right.mean(1), strict=True)
             require(
                 right[:, rows].any(),
@@ -107,10 +126,14 @@ class Plan:
             )
             return {"rows": rows}
 
-        settings = {"data": data.test.digest, "pinned": pinned, "per_class": PER_CLASS}
-        return self.once(
-            "subset", lambda: Job("choose", "test chips", settings, saving(choose), needs)
-        )
+        settings = {
+            "data": data.test.digest,
+            "pinned": pinned,
+            "substitutes": are_substitutes,
+            "version": evaluate.VERSION,
+        }
+        job = Job("choose", f"chips of {data.name}", settings, saving(choose), needs)
+        return self.once(("subset", self.victims), lambda: job)
 
     def subset(self) -> Chips:
         return self.setup.victim_data.test.load().take(
@@ -132,7 +155,8 @@ class Plan:
                 "sides": [self.setup.side_of(victim) for victim in self.victims],
                 "version": [evaluate.VERSION, attacks.VERSION],
             }
-            needs = (self.subset_job(), *self.origin(trial), *[v.job for v in self.victims])
+            models, data = [victim.job for victim in self.victims], self.setup.victim_data
+            needs = (self.subset_job(), *self.origin(trial), *models, *data.test.needs)
             seed = "" if trial.seed is None else f"seed {trial.seed}"
             label = ", ".join(
                 filter(None, [trial.title, show_eps(trial.eps), seed, trial.condition])
@@ -140,7 +164,7 @@ class Plan:
             passes = {victim.network: chips for victim in self.victims}
             return Job(kind, label, settings, saving(compute), needs, passes)
 
-        return self.once((kind, trial), build)
+        return self.once((kind, trial, self.victims), build)
 
     def score_job(self, trial: Trial) -> Job:
         data = self.setup.victim_data

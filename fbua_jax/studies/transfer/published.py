@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fbua_jax.data.names import class_key
 from fbua_jax.presets import EIGHT
+from fbua_jax.settings import show_eps
 
 
 class PublishedModel(NamedTuple):
@@ -33,13 +34,13 @@ MEANS = {"df_uap": (58.4, 62.4), "cosine_uap": (62.4, 64.6), "gd_uap": (49.8, 61
 
 
 @cache
-def _tables() -> dict[tuple[str, str, float, str], dict[str, float]]:
+def _tables() -> dict[tuple[str, str, str, str], dict[str, float]]:
     text = (files(__package__) / "published.csv").read_text()
     return {
         (
             row["attack"],
             row["substitute"],
-            float(row["grey_levels"]),
+            row["grey_levels"] + "/255",
             class_key(row["condition"]),
         ): {victim: float(row[victim]) for victim in EIGHT}
         for row in csv.DictReader(text.splitlines())
@@ -48,4 +49,4 @@ def _tables() -> dict[tuple[str, str, float, str], dict[str, float]]:
 
 def fooling(attack: str, substitute: str, eps: float, condition: str = "") -> dict[str, float]:
     """The paper's L-infinity rates by victim, from Tables 4 to 6 and A1 to A6; or none."""
-    return _tables().get((attack, substitute, round(eps * 255, 1), class_key(condition)), {})
+    return _tables().get((attack, substitute, show_eps(eps), class_key(condition)), {})

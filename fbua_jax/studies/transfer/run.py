@@ -16,11 +16,12 @@ from fbua_jax.settings import show_eps
 from fbua_jax.studies import dry_run, outputs
 from fbua_jax.studies.crafting import crafted
 from fbua_jax.studies.runner import run_jobs
-from fbua_jax.studies.transfer.outcomes import Outcomes, file_name
+from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.sections import STUDIES
 from fbua_jax.studies.transfer.setup import prepare
 from fbua_jax.studies.transfer.summary import summarise
+from fbua_jax.studies.transfer.trials import file_name
 
 _FILES = "results.csv", "predictions.npz", "subset.txt", "report.html"
 
@@ -47,7 +48,9 @@ def run(options: TransferOptions, side_by_side: bool = False) -> None:
         **_perturbations(plan),
         **page.render(report),
     }
-    outputs.publish(options.out, files, sweep=("figures/", "tables/", "predictions.npz"))
+    # An earlier run's subset.txt is stale, unless it is what --subset points to.
+    sweep = ("figures/", "tables/") if options.subset else ("figures/", "tables/", "subset.txt")
+    outputs.publish(options.out, files, sweep)
     terminal.show(report)
     print(f"Report: {options.out / 'report.html'}")
 

@@ -13,14 +13,15 @@ from fbua_jax.presets import PRESETS, Preset
 from fbua_jax.settings import Norm, check_seed, parse_eps, show_eps
 from fbua_jax.store import Store
 from fbua_jax.studies import subjects
+from fbua_jax.studies.crafting import has_labels_for
 from fbua_jax.studies.sources import Source, open_source, simulated_world
 from fbua_jax.studies.subjects import Subject
-from fbua_jax.studies.transfer.trials import CLEAN
+from fbua_jax.studies.transfer.trials import CLEAN, file_name
 from fbua_jax.threat import Threat
 
 # A victim never starts from the weights that a substitute starts from.
 _SUBSTITUTE_SEED, _VICTIM_SEED = 0, 1
-_ROUNDING = 1 + 1e-3  # 0.0627 and 16/255 are one budget
+_ROUNDING = 1 + 1e-3  # a file made at 16/255 may be scored at 0.0627
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,12 @@ class Setup:
 
 
 def prepare(options: TransferOptions) -> Setup:
-    eps = tuple(dict.fromkeys(map(parse_eps, options.eps)))
+    eps = tuple({show_eps(budget): budget for budget in map(parse_eps, options.eps)}.values())
     require(eps, "--eps needs a budget, such as 16/255.")
     preset = _chosen(PRESETS[options.preset], options, eps[0])
     for name in preset.attacks:
         attacks.named(name, Threat(eps[0], options.norm))
+    _require_distinct("attacks", preset.attacks)
     files = _files(options, eps, preset)
     store = Store(options.store or options.out / "store")
     other_world = f"sim:{0 if simulated_world(options.substitute_data) == 1 else 1}"
@@ -55,7 +57,10 @@ def prepare(options: TransferOptions) -> Setup:
     victim_data = open_source(
         victim_spec, options.preprocessing, store, options.classes, options.validation
     )
-    substitute_data = open_source(options.substitute_data, options.preprocessing, store)
+    validation = options.validation and simulated_world(options.substitute_data) is None
+    substitute_data = open_source(
+        options.substitute_data, options.preprocessing, store, validation=validation
+    )
 
     def cast(names: Sequence[str], source: Source, seed: int, bright: bool) -> dict[str, Subject]:
         def subject(name: str) -> Subject:
@@ -65,6 +70,11 @@ def prepare(options: TransferOptions) -> Setup:
                 return subjects.trained(name, source, recipe, size, seed, store)
             own = subjects.saved(name, options.allow, store)
             subjects.require_same_pixels(own, options.preprocessing)
+            require(
+                has_labels_for(own, source),
+                f"{name} has other classes than the simulated chips. Name its data: --mstar for a "
+                "victim, --substitute-data for a substitute.",
+            )
             return own
 
         found = [subject(name) for name in dict.fromkeys(names)]
@@ -90,7 +100,7 @@ def prepare(options: TransferOptions) -> Setup:
 def _chosen(preset: Preset, options: TransferOptions, eps: float) -> Preset:
     only_plugins = all(map(is_plugin, options.attack))
     names = (*preset.attacks, *options.attack) if only_plugins else options.attack
-    budgets = tuple(map(parse_eps, options.budgets)) or preset.budgets
+    budgets = tuple(parse_eps(text, "--budgets") for text in options.budgets) or preset.budgets
     others = {budget for budget in budgets if show_eps(budget) != show_eps(eps)}
     return replace(
         preset,
@@ -128,7 +138,8 @@ def _files(
             f"{path} uses {show_eps(used)} in the {options.norm} norm, more than the budget of "
             f"{show_eps(max(eps))}. Raise --eps, or check --norm.",
         )
-        made_for = meta.get("preprocessing", {}).get("crop", len(delta))
+        stated = meta.get("preprocessing")
+        made_for = stated.get("crop", len(delta)) if isinstance(stated, dict) else len(delta)
         require(
             made_for == crop or len(delta) == preset.size,
             f"{path} is for chips cropped to {made_for} px, but --crop is {crop}.",
@@ -154,5 +165,6 @@ def _pinned(file: Path, data: Source) -> tuple[str, ...]:
 def _require_distinct(kind: str, names: Iterable[str]) -> None:
     seen = set()
     for name in names:
-        require(name not in seen, f"Two {kind} would be listed as '{name}'. Rename one.")
-        seen.add(name)
+        stem = file_name(name).casefold()
+        require(stem not in seen, f"Two {kind} would be listed as '{stem}'. Rename one.")
+        seen.add(stem)

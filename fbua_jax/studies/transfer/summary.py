@@ -26,7 +26,14 @@ def summarise(outcomes: Outcomes, preset: str, with_transfer: bool) -> Report:
         f"Preset {preset}; perturbations crafted on {setup.substitute_data.name}; "
         f"seeds {', '.join(map(str, setup.preset.seeds))}."
     )
-    near_chance = [accuracy_warning(n, share, len(data.classes)) for n, share in accuracy.items()]
+    near_chance = [
+        accuracy_warning(
+            f"{subject.name} on {source.name}",
+            model_table.accuracy_row(plan, subject, source).rate.value,
+            len(source.classes),
+        )
+        for subject, source in model_table.cast(plan)
+    ]
     endings = Counter(
         f"{meta['attack']} on {meta['substitutes'][0]} {meta['warning']}"
         for meta in (crafted(job, setup.store).meta for job in plan.crafts())
@@ -64,8 +71,8 @@ def _threat_model(setup: Setup) -> list[str]:
             "The victims are simulated: these figures say nothing about measured radar data. "
             "Pass --mstar DIR for that."
         )
-    known = {setup.substitute_data.name, *[s.trained_on for s in setup.substitutes.values()]}
-    if setup.victim_data.name in known:
+    saved_on = {s.trained_on for s in setup.substitutes.values()} - {setup.substitute_data.name}
+    if setup.victim_data.name in saved_on or setup.victim_data.overlaps(setup.substitute_data):
         warnings.append(
             f"The attacker used {setup.victim_data.name}, the victims' own data, so this is not a "
             "fully black-box test."

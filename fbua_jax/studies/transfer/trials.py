@@ -1,5 +1,6 @@
 """A trial is one perturbation, under one condition, scored on every victim."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -63,3 +64,8 @@ def change_of(trial: Trial, delta: np.ndarray) -> Change:
         return (enlarged + interfere(name, delta[None], rows, seed)).clip(0, 1)
 
     return disturbed if name else add
+
+
+def file_name(*parts: str) -> str:
+    """Safe on every file system."""
+    return re.sub(r"[^\w-]+", "-", "-".join(filter(None, parts)))

@@ -39,7 +39,7 @@ def present(outcomes: Outcomes) -> Finding:
         [
             [
                 show_eps(series[0].eps),
-                series[0].title,
+                outcomes.title(series),
                 *outcomes.cells(series),
                 interval(outcomes.mean(series)),
                 outcomes.seed_range(series),

@@ -9,9 +9,9 @@ from fbua_jax.attacks import OFFSETS
 from fbua_jax.report import figures
 from fbua_jax.report.blocks import Block, Cell, Figure, Table
 from fbua_jax.store import Job
-from fbua_jax.studies.transfer.outcomes import Finding, Outcomes, file_name
+from fbua_jax.studies.transfer.outcomes import Finding, Outcomes
 from fbua_jax.studies.transfer.plan import Plan
-from fbua_jax.studies.transfer.trials import Trial
+from fbua_jax.studies.transfer.trials import Trial, file_name
 
 _MAX_DRAWN_CLASSES = 30
 

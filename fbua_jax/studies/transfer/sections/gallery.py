@@ -14,7 +14,7 @@ from fbua_jax.studies.transfer.outcomes import Finding, Outcomes
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.trials import Trial, change_of
 
-_MAX_CHIPS = 8
+_MAX_CHIPS = 10
 
 
 def _shown(plan: Plan) -> dict[str, list[Trial]]:
@@ -46,7 +46,7 @@ def present(outcomes: Outcomes) -> Finding:
     )
     examples = Figure(
         "examples",
-        f"The middle chip of each class, clean and under {_examples(outcomes.plan)[0].title}, with "
+        f"A middle chip of each class, clean and under {_examples(outcomes.plan)[0].title}, with "
         f"the answers of {outcomes.names[0]}. × marks a wrong one. The paper's Figure 6.",
         partial(_draw_examples, outcomes),
     )
@@ -73,7 +73,9 @@ def _draw_examples(outcomes: Outcomes) -> figures.Figure:
 
     def pictures(images: np.ndarray, answers: np.ndarray) -> list[Picture]:
         names = [*outcomes.classes, "other"]
-        captions = [names[answers[r]] + " ×" * int(answers[r] != chips.labels[r]) for r in rows]
+        captions = [
+            names[answers[r]] + ("" if answers[r] == chips.labels[r] else " ×") for r in rows
+        ]
         return [Picture(x, 0, 1, caption) for x, caption in zip(images, captions, strict=True)]
 
     grid = {"clean": pictures(chips.images[rows], outcomes.clean[0])}

@@ -7,9 +7,9 @@ from fbua_jax.interference import INTERFERENCES
 from fbua_jax.report.blocks import Block, Cell, Table
 from fbua_jax.settings import show_eps
 from fbua_jax.store import Job
-from fbua_jax.studies.transfer.outcomes import Finding, Outcomes, file_name, interval
+from fbua_jax.studies.transfer.outcomes import Finding, Outcomes, interval
 from fbua_jax.studies.transfer.plan import Plan
-from fbua_jax.studies.transfer.trials import CLEAN, Trial
+from fbua_jax.studies.transfer.trials import CLEAN, Trial, file_name
 
 
 def _on_delta(plan: Plan) -> dict[str, list[Trial]]:
@@ -46,7 +46,7 @@ def present(outcomes: Outcomes) -> Finding:
         lines: list[list[Cell | str]] = [
             [
                 "" if trial.attack == CLEAN else show_eps(trial.eps),
-                trial.attack + " (control)" * (trial.attack in CONTROLS),
+                f"{trial.attack} (control)" if trial.attack in CONTROLS else trial.attack,
                 trial.interference or "none",
                 *outcomes.cells([trial]),
                 interval(outcomes.mean([trial])),

@@ -11,9 +11,9 @@ from fbua_jax.report.blocks import Block, Cell, Figure, Table
 from fbua_jax.settings import show_eps
 from fbua_jax.store import Job
 from fbua_jax.studies.transfer import published
-from fbua_jax.studies.transfer.outcomes import Finding, Outcomes, beside, file_name, interval
+from fbua_jax.studies.transfer.outcomes import Finding, Outcomes, beside, interval
 from fbua_jax.studies.transfer.plan import Plan
-from fbua_jax.studies.transfer.trials import Trial
+from fbua_jax.studies.transfer.trials import Trial, file_name
 
 Series = list[Trial]
 
@@ -60,7 +60,10 @@ def present(outcomes: Outcomes) -> Finding:
                 _name("transfer", outcomes, eps),
                 "The same as a table. In brackets the paper's figure, where it gives one.",
                 ("attack", "substitute", *outcomes.names, "mean"),
-                [[s[0].attack, s[0].substitute, *outcomes.cells(s)] for s in attacks + controls],
+                [
+                    [s[0].attack + outcomes.mark(s), s[0].substitute, *outcomes.cells(s)]
+                    for s in attacks + controls
+                ],
                 labels=2,
             ),
             _by_attack(outcomes, attacks, eps),
@@ -78,7 +81,7 @@ def headline(outcomes: Outcomes, eps: float) -> tuple[Table, str]:
 
     def line(series: Series) -> list[Cell | str]:
         trial, mean = series[0], outcomes.mean(series)
-        name = trial.attack + " †" * (series is best and len(attacks) > 1)
+        name = f"{trial.attack} †" if series is best and len(attacks) > 1 else trial.attack
         spread: list[Cell | str] = [beside(mean), interval(mean), outcomes.seed_range(series)]
         if series in controls:
             return [name, "(control)", *spread, "", ""]
@@ -122,6 +125,8 @@ def _by_attack(outcomes: Outcomes, attacks: list[Series], eps: float) -> Table:
     lines: list[list[Cell | str]] = []
     for name in outcomes.setup.preset.attacks:
         own = [series for series in attacks if series[0].attack == name and series[0].substitute]
+        if not (own := [series for series in own if not outcomes.failed(series)]):
+            continue
         best = max(own, key=lambda series: outcomes.mean(series).value)
         paper = published.MEANS.get(name if comparable else "", (None, None))
         overall = outcomes.mean([trial for series in own for trial in series])
@@ -131,7 +136,7 @@ def _by_attack(outcomes: Outcomes, attacks: list[Series], eps: float) -> Table:
         _name("algorithms", outcomes, eps),
         "Mean fooling ratio in % by algorithm, with the paper's in brackets. † is chosen by the "
         "victims' scores, as the paper's 64.6 is.",
-        ("attack", "best substitute †", "all substitutes", "best substitute †"),
+        ("attack", "best substitute †", "from all substitutes", "from the best †"),
         lines,
         labels=2,
     )
@@ -150,7 +155,7 @@ def _draw(outcomes: Outcomes, every: list[Series]) -> figures.Figure:
     panels = [
         figures.Matrix(
             title,
-            [series[0].substitute or series[0].attack for series in group],
+            [(s[0].substitute or s[0].attack) + outcomes.mark(s) for s in group],
             [*outcomes.names, "mean"],
             np.array(list(map(percents, group))),
         )

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
-from fbua_jax import metrics
+from fbua_jax import evaluate
 from fbua_jax.report.blocks import Cell, Table
 from fbua_jax.report.results import Row
 from fbua_jax.store import Arrays, Job, saving
 from fbua_jax.studies.sources import Source
-from fbua_jax.studies.subjects import Subject
+from fbua_jax.studies.subjects import Subject, accuracy
 from fbua_jax.studies.transfer import published
 from fbua_jax.studies.transfer.outcomes import Finding, Outcomes, beside, interval
 from fbua_jax.studies.transfer.plan import Plan
@@ -18,12 +18,11 @@ from fbua_jax.types import Progress
 
 
 def jobs(plan: Plan) -> list[Job]:
-    pairs = _cast(plan)
+    pairs = cast(plan)
     return [plan.clean_job(*pair) for pair in pairs] + [_size_job(plan, s) for s, _ in pairs]
 
 
 def accuracy_row(plan: Plan, subject: Subject, source: Source) -> Row:
-    right = plan.clean_predictions(subject, source) == source.test.load().labels
     is_victim = subject in plan.victims
     return Row(
         study="models",
@@ -33,17 +32,17 @@ def accuracy_row(plan: Plan, subject: Subject, source: Source) -> Row:
         defence=subject.defence,
         condition="" if is_victim else "substitute",
         metric="accuracy",
-        rate=metrics.wilson(float(right.mean()), len(right)),
+        rate=accuracy(plan.clean_predictions(subject, source), source),
     )
 
 
 def present(outcomes: Outcomes) -> Finding:
     rows, lines = [], []
-    for subject, source in _cast(outcomes.plan):
+    for subject, source in cast(outcomes.plan):
         rows.append(row := accuracy_row(outcomes.plan, subject, source))
         size = outcomes.setup.store.arrays(_size_job(outcomes.plan, subject))
         paper = published.MODELS.get(subject.network.architecture)
-        accuracy = paper and (paper.measured_accuracy if row.victim else paper.simulated_accuracy)
+        theirs = paper and (paper.measured_accuracy if row.victim else paper.simulated_accuracy)
         lines.append(
             [
                 "victim" if row.victim else "substitute",
@@ -52,7 +51,7 @@ def present(outcomes: Outcomes) -> Finding:
                 str(subject.network.size),
                 Cell(f"{size['parameters']:,}", f"({paper.parameters:,})" if paper else ""),
                 Cell(f"{size['flops'] / 2e9:.2f}", f"({paper.multiply_adds:.2f})" if paper else ""),
-                replace(beside(row.rate, accuracy), shade=None),
+                replace(beside(row.rate, theirs), shade=None),
                 interval(row.rate),
                 f"{row.rate.n:,}",
             ]
@@ -78,7 +77,7 @@ def present(outcomes: Outcomes) -> Finding:
     return Finding(rows, [table])
 
 
-def _cast(plan: Plan) -> list[tuple[Subject, Source]]:
+def cast(plan: Plan) -> list[tuple[Subject, Source]]:
     setup = plan.setup
     victims = [(victim, setup.victim_data) for victim in plan.victims]
     return victims + [(s, setup.substitute_data) for s in setup.substitutes.values()]
@@ -93,5 +92,7 @@ def _size_job(plan: Plan, subject: Subject) -> Job:
         parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))
         return {"parameters": parameters, "flops": costs["flops"]}
 
-    job = Job("measure", subject.name, {}, saving(measure), (subject.job,))
+    job = Job(
+        "measure", subject.name, {"version": evaluate.VERSION}, saving(measure), (subject.job,)
+    )
     return plan.once(("size", subject), lambda: job)

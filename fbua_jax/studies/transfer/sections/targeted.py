@@ -4,114 +4,50 @@ They name classes, and a black-box attacker does not know the victims' classes. 
 on the first substitute and scored on every substitute's held-out chips.
 """
 
-from dataclasses import asdict
+from dataclasses import replace
 
-import numpy as np
-
-from fbua_jax import attacks, evaluate, metrics
+from fbua_jax import attacks, metrics
 from fbua_jax.metrics import Rate
 from fbua_jax.report.blocks import Cell, Table
-from fbua_jax.report.results import Row
-from fbua_jax.store import Arrays, Job, saving
-from fbua_jax.studies.crafting import Aim, crafted
+from fbua_jax.store import Job
 from fbua_jax.studies.transfer.outcomes import Finding, Outcomes, beside
 from fbua_jax.studies.transfer.plan import Plan
-from fbua_jax.studies.transfer.trials import Trial, change_of, fitted
-from fbua_jax.types import Progress
-
-_PER_CLASS = 50
+from fbua_jax.studies.transfer.trials import Trial
 
 
-def _aims(plan: Plan) -> dict[str, Aim]:
-    """The first class is the target, and the last fifth of the classes are to move."""
-    classes = plan.setup.substitute_data.classes
-    move = classes[-max(len(classes) // 5, 1) :]
-    aims = Aim("targeted", target=classes[0]), Aim("discriminative", move=move)
-    return {aim.attack: aim for aim in aims}
-
-
-def _series(plan: Plan) -> dict[str, list[Trial]]:
+def _series(plan: Plan) -> list[list[Trial]]:
     eps, first = plan.setup.eps[0], next(iter(plan.setup.substitutes))
-    crafts = {name: plan.attack_trials(name, first, eps) for name in _aims(plan)}
-    return crafts | {name: plan.control_trials(name, eps)[:1] for name in attacks.CONTROLS}
-
-
-def _job(plan: Plan, trial: Trial) -> Job:
-    setup, source, aim = plan.setup, plan.setup.substitute_data, _aims(plan).get(trial.attack)
-    team = list(setup.substitutes.values())
-    origin = [plan.craft_job(aim, trial.substitute, trial.eps, trial.seed or 0)] if aim else []
-
-    def score(progress: Progress) -> Arrays:
-        chips = source.test.load()
-        rows = metrics.balanced_subset(chips.labels, np.ones(len(chips), bool), _PER_CLASS)
-        delta, after = crafted(origin[0], setup.store).delta if origin else None, []
-        for subject in team:
-            own = fitted(trial, delta, plan.threat(trial.eps), setup.side_of(subject))
-            (logits,) = evaluate.scores(
-                [subject.predictor], chips.images[rows], change_of(trial, own)
-            )
-            after.append(subject.labels_in(source.classes)[logits.argmax(-1)])
-        before = [plan.clean_predictions(subject, source)[rows] for subject in team]
-        return {"labels": chips.labels[rows], "before": before, "after": after}
-
-    settings = {
-        "trial": asdict(trial),
-        "norm": setup.norm,
-        "data": source.test.digest,
-        "sides": list(map(setup.side_of, team)),
-        "version": [evaluate.VERSION, attacks.VERSION],
-    }
-    needs = *origin, *[job for s in team for job in (s.job, plan.clean_job(s, source))]
-    passes = {subject.network: _PER_CLASS * len(source.classes) for subject in team}
-    job = Job("score", f"{trial.title}, on the substitutes", settings, saving(score), needs, passes)
-    return plan.once(("targeted", trial), lambda: job)
+    crafts = [plan.attack_trials(name, first, eps) for name in plan.aims]
+    return crafts + [plan.control_trials(name, eps)[:1] for name in attacks.CONTROLS]
 
 
 def jobs(plan: Plan) -> list[Job]:
-    return [_job(plan, trial) for series in _series(plan).values() for trial in series]
+    return [plan.on_substitutes().score_job(trial) for series in _series(plan) for trial in series]
 
 
-def _rates(plan: Plan, trial: Trial, place: int) -> dict[tuple[str, str], Rate | None]:
-    """By metric and condition, over the chips that the substitute at `place` gets right."""
-    found, aims = plan.setup.store.arrays(_job(plan, trial)), _aims(plan)
-    right = found["before"][place] == found["labels"]
-    classes = np.array([*plan.setup.substitute_data.classes, None])
-    truth, answer = classes[found["labels"][right]], classes[found["after"][place][right]]
-    target, moved = aims["targeted"].target, np.isin(truth, aims["discriminative"].move)
-    return {
-        ("success", f"target {target}"): metrics.rate(answer[truth != target] == target),
-        ("fooling", "classes to move"): metrics.rate((answer != truth)[moved]),
-        ("fooling", "classes to keep"): metrics.rate((answer != truth)[~moved]),
-    }
+def _rates(outcomes: Outcomes, trial: Trial, place: int) -> dict[tuple[str, str], Rate | None]:
+    """Both aims' rates, over the chips that the substitute at `place` gets right."""
+    right = outcomes.clean[place] == outcomes.chips.labels
+    labels, answers = outcomes.chips.labels[right], outcomes.predictions(trial)[place, right]
+    by_aim = [aim.rates(labels, answers, outcomes.classes) for aim in outcomes.plan.aims.values()]
+    return {key: rate for rates in by_aim for key, rate in rates.items()}
 
 
-def present(outcomes: Outcomes) -> Finding:
-    plan, setup, rows = outcomes.plan, outcomes.setup, []
+def present(on_victims: Outcomes) -> Finding:
+    outcomes, rows = Outcomes(on_victims.plan.on_substitutes()), []
     lines: list[list[Cell | str]] = []
-    for place, name in enumerate(setup.substitutes):
-        for series in _series(plan).values():
-            by_seed = [_rates(plan, trial, place) for trial in series]
+    for place, name in enumerate(outcomes.names):
+        for series in _series(outcomes.plan):
+            by_seed = [_rates(outcomes, trial, place) for trial in series]
             means = [metrics.mean_rate(rates[key] for rates in by_seed) for key in by_seed[0]]
-            lines.append([name, series[0].title, *map(beside, means)])
+            lines.append([name, outcomes.title(series), *map(beside, means)])
             rows += [
-                Row(
-                    study="targeted",
-                    dataset=setup.substitute_data.name,
-                    attack=trial.attack,
-                    substitute=trial.substitute,
-                    victim=f"{name} (substitute)",
-                    norm=setup.norm,
-                    eps=trial.eps,
-                    seed=trial.seed,
-                    condition=condition,
-                    metric=metric,
-                    rate=rate,
-                )
+                outcomes.row("targeted", trial, name, rate, metric, condition)
                 for trial, rates in zip(series, by_seed, strict=True)
                 for (metric, condition), rate in rates.items()
                 if rate
             ]
-    aims = _aims(plan)
+    aims = outcomes.plan.aims
     table = Table(
         "targeted",
         f"Rates in % on the substitutes' held-out chips. The target is {aims['targeted'].target}; "
@@ -121,4 +57,4 @@ def present(outcomes: Outcomes) -> Finding:
         lines,
         labels=2,
     )
-    return Finding(rows, [table])
+    return Finding([replace(row, victim=f"{row.victim} (substitute)") for row in rows], [table])
