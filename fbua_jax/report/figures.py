@@ -46,7 +46,7 @@ def matrices(
     height = max(cell * len(p.rows) + 0.8 * _room(p.columns) for p in panels) + 0.55
     figure = Figure((across * width, down * height), layout="constrained")
     for place, panel in enumerate(panels, 1):
-        axes = figure.add_subplot(down, across, place, title=panel.title)
+        axes = figure.add_subplot(down, across, place, title=panel.title, anchor="N")
         axes.imshow(panel.values, cmap="Oranges", vmin=0, vmax=top, interpolation="none")
         axes.set_yticks(range(len(panel.rows)), panel.rows)
         axes.set_xticks(

@@ -61,7 +61,7 @@ def _subset(outcomes: Outcomes) -> str:
     pairs = zip(outcomes.classes, counts, strict=True)
     short = ", ".join(f"{name} {count}" for name, count in pairs if count < PER_CLASS)
     text = f"Fooling is counted on {n:,} chips that every victim gets right, {PER_CLASS} a class"
-    return f"{text} where there are so many (not: {short})." if short else f"{text}."
+    return f"{text} or as many as there are ({short})." if short else f"{text}."
 
 
 def _threat_model(setup: Setup) -> list[str]:

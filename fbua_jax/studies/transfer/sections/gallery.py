@@ -20,8 +20,8 @@ _MAX_CHIPS = 10
 def _shown(plan: Plan) -> dict[str, list[Trial]]:
     setup, eps = plan.setup, plan.setup.eps[0]
     rows = {
-        attack: [plan.attack_trials(attack, name, eps)[0] for name in setup.substitutes]
-        for attack in setup.preset.attacks
+        name: [plan.attack_trials(attack, name, eps)[0] for attack in setup.preset.attacks]
+        for name in setup.substitutes
     }
     rows["files"] = [series[0] for series in plan.file_trials(eps)]
     rows["controls"] = [plan.control_trials(name, eps)[0] for name in CONTROLS]
@@ -40,7 +40,7 @@ def jobs(plan: Plan) -> list[Job]:
 def present(outcomes: Outcomes) -> Finding:
     perturbations = Figure(
         "perturbations",
-        f"The perturbations at {show_eps(outcomes.setup.eps[0])}, first seed, amplified: red "
+        f"The perturbations at {show_eps(outcomes.setup.eps[0])}, by substitute, first seed. Red "
         "brightens and blue darkens. The paper's Figure 5.",
         partial(_draw_perturbations, outcomes.plan),
     )
@@ -61,7 +61,7 @@ def _picture(delta: np.ndarray, caption: str) -> Picture:
 def _draw_perturbations(plan: Plan) -> figures.Figure:
     def picture(trial: Trial) -> Picture:
         side = plan.setup.side_of(plan.setup.substitutes.get(trial.substitute, plan.victims[0]))
-        return _picture(plan.delta(trial, side), trial.substitute or trial.attack)
+        return _picture(plan.delta(trial, side), trial.attack)
 
     return figures.pictures({name: list(map(picture, row)) for name, row in _shown(plan).items()})
 
