@@ -35,6 +35,7 @@ class Preset:
     crafting: Crafting = field(default_factory=Crafting)
     craftings: dict[str, Crafting] = field(default_factory=dict)  # by attack, where they differ
     budgets: tuple[float, ...] = BUDGETS
+    sweep_seeds: int | None = 1  # how many seeds the other budgets and the targeted study get
     draws: int | None = None  # of each random control; by default one a seed
     size: int | None = None  # enlarge chips to this, and add perturbations after enlarging
 
@@ -102,6 +103,7 @@ PRESETS: dict[PresetName, Preset] = {
         focus=_PAPERS_THREE,
         seeds=(0, 1, 2),
         recipe=_SGD,
+        sweep_seeds=None,
         draws=10,
         size=224,
     ),

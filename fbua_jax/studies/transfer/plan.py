@@ -55,13 +55,13 @@ class Plan:
         return Threat(eps, self.setup.norm)
 
     def attack_trials(self, attack: str, substitute: str, eps: float) -> list[Trial]:
-        return [Trial(attack, substitute, eps, seed) for seed in self.setup.preset.seeds]
+        return [Trial(attack, substitute, eps, seed) for seed in self._seeds(eps)]
 
     def control_trials(self, name: str, eps: float) -> list[Trial]:
         preset = self.setup.preset
         if name in attacks.OFFSETS:
             return [Trial(name, eps=eps)]
-        seeds = preset.seeds if preset.draws is None else range(preset.draws)
+        seeds = self._seeds(eps) if preset.draws is None else range(preset.draws)
         return [Trial(name, eps=eps, seed=seed) for seed in seeds]
 
     def focus_trials(self, eps: float) -> list[list[Trial]]:
@@ -182,6 +182,10 @@ class Plan:
         return self.trial_job(
             "score", trial, score, min(data.test.size, PER_CLASS * len(data.classes))
         )
+
+    def _seeds(self, eps: float) -> tuple[int, ...]:
+        preset = self.setup.preset
+        return preset.seeds if eps in self.setup.eps else preset.seeds[: preset.sweep_seeds]
 
     def _file(self, trial: Trial) -> np.ndarray | None:
         file = None if trial.substitute else self.setup.files.get(trial.attack)

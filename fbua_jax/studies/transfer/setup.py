@@ -108,6 +108,7 @@ def _chosen(preset: Preset, options: TransferOptions, eps: float) -> Preset:
         victims=options.victims or preset.victims,
         substitutes=options.substitutes or preset.substitutes,
         seeds=tuple(dict.fromkeys(map(check_seed, options.seeds))) or preset.seeds,
+        sweep_seeds=None if options.seeds else preset.sweep_seeds,
         budgets=tuple(sorted({*others, eps})),
     )
 

@@ -17,7 +17,9 @@ from fbua_jax.studies.transfer.trials import Trial
 
 def _series(plan: Plan) -> list[list[Trial]]:
     eps, first = plan.setup.eps[0], next(iter(plan.setup.substitutes))
-    crafts = [plan.attack_trials(name, first, eps) for name in plan.aims]
+    crafts = [
+        plan.attack_trials(name, first, eps)[: plan.setup.preset.sweep_seeds] for name in plan.aims
+    ]
     return crafts + [plan.control_trials(name, eps)[:1] for name in attacks.CONTROLS]
 
 
