@@ -41,12 +41,14 @@ def matrices(
 ) -> Figure:
     """Heat maps with their values written in. `cell` is a cell's side in inches."""
     across = min(across, len(panels))
-    down = -(-len(panels) // across)
+    bands = [panels[first : first + across] for first in range(0, len(panels), across)]
+    heights = [cell * max(len(p.rows) for p in band) for band in bands]
     width = max(cell * len(p.columns) + _room(p.rows) for p in panels) + 0.4
-    height = max(cell * len(p.rows) + 0.8 * _room(p.columns) for p in panels) + 0.55
-    figure = Figure((across * width, down * height), layout="constrained")
-    for place, panel in enumerate(panels, 1):
-        axes = figure.add_subplot(down, across, place, title=panel.title, anchor="N")
+    margin = 0.8 * max(_room(p.columns) for p in panels) + 0.55
+    figure = Figure((across * width, sum(heights) + len(bands) * margin), layout="constrained")
+    grid = figure.add_gridspec(len(bands), across, height_ratios=heights)
+    for place, panel in enumerate(panels):
+        axes = figure.add_subplot(grid[place], title=panel.title, anchor="N")
         axes.imshow(panel.values, cmap="Oranges", vmin=0, vmax=top, interpolation="none")
         axes.set_yticks(range(len(panel.rows)), panel.rows)
         axes.set_xticks(

@@ -34,7 +34,8 @@ def present(outcomes: Outcomes) -> Finding:
     )
     table = Table(
         "budgets",
-        "Fooling ratio in %, averaged over seeds. In brackets the paper's Tables 4, A1 and A2.",
+        "Fooling ratio in %. Rows with a range are means over seeds. In brackets the paper's "
+        "Tables 4, A1 and A2.",
         ("budget", "perturbation", *outcomes.names, "mean", "95% interval", "seeds' range"),
         [
             [

@@ -161,7 +161,7 @@ def _draw(outcomes: Outcomes, every: list[Series]) -> figures.Figure:
         )
         for title, group in groups.items()
     ]
-    return figures.matrices(panels, across=2 if len(outcomes.names) > 4 else 3, cell=0.36, top=100)
+    return figures.matrices(panels, across=2 if len(outcomes.names) > 3 else 4, cell=0.36, top=100)
 
 
 def _name(stem: str, outcomes: Outcomes, eps: float) -> str:
