@@ -1,33 +1,35 @@
 """The crafting loop: run a universal attack over chips."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from fbua_jax.data import Chips
+from fbua_jax.data import Chips, Scenes
+from fbua_jax.detect import canvas_of, letterbox
 from fbua_jax.devices import compile_step, replicate
 from fbua_jax.errors import require
 from fbua_jax.evaluate import adding, predictor, scores
 from fbua_jax.settings import Crafting
 from fbua_jax.threat import Threat, resize
-from fbua_jax.types import Attack, Batch, Models, Progress, members, silent
+from fbua_jax.types import Attack, Batch, Delta, Models, Progress, members, silent
 
 
 class Crafted(NamedTuple):
     delta: np.ndarray
     steps: int
     moved: bool  # false: the attack failed, and δ is only its starting point
-    fooled: float  # share of the crafting chips, of those that the models get right
-    goal: float | None  # the share at which the attack would have stopped
+    fooled: float | None = None  # share of the crafting chips, of those that the models get right
+    goal: float | None = None  # the share at which the attack would have stopped
 
     @property
     def warning(self) -> str | None:
         if not self.moved:
             return "failed: the perturbation never moved from its start"
-        if self.goal is not None and self.fooled < self.goal:
+        if self.goal is not None and (self.fooled or 0) < self.goal:
             return f"stopped at its limit, short of fooling {self.goal:.0%} of the crafting chips"
         return None
 
@@ -60,32 +62,64 @@ def craft(
         logits = scores(predictors, chips.images, adding(delta))
         return float((np.argmax(logits, -1) != chips.labels)[right].mean())
 
-    per_epoch = -(-len(chips) // settings.batch)
+    def batch_of(rows: np.ndarray) -> Batch:
+        cached = tuple(logits[rows] for logits in clean)
+        own = cached if isinstance(model, tuple) else cached[0]
+        return Batch(resize(chips.images[rows], side), chips.labels[rows], rows >= 0, rows, own)
+
+    def enough(done: int, delta: Delta) -> bool:
+        if not attack.goal or done % -(-len(chips) // settings.batch):
+            return False
+        return fooled(np.asarray(delta)) >= attack.goal
+
+    batches = map(batch_of, _batches(rng, chips.labels, settings.batch, attack.balance))
     steps = count_steps(attack, settings, len(chips))
+    made = _descend(attack, model, batches, steps, side, threat, seed, progress, enough)
+    return made._replace(fooled=fooled(made.delta), goal=attack.goal)
+
+
+def craft_on_scenes(
+    attack: Attack,
+    model: Models,
+    scenes: Scenes,
+    threat: Threat,
+    settings: Crafting,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> Crafted:
+    """Craft a square δ against a detector. Scenes meet its top left."""
+    side = max(canvas_of(scene)[1] for scene in scenes.items)
+    order = _batches(np.random.default_rng(seed), np.zeros(len(scenes)), settings.batch, ())
+    batches = (replace(letterbox(scenes, rows, (side, side)), mask=rows >= 0) for rows in order)
+    steps = count_steps(attack, settings, len(scenes))
+    return _descend(attack, replicate(model), batches, steps, side, threat, seed, progress)
+
+
+def _descend(
+    attack: Attack,
+    model: Models,
+    batches: Iterator[Batch],
+    steps: int,
+    side: int,
+    threat: Threat,
+    seed: int,
+    progress: Progress,
+    enough: Callable[[int, Delta], bool] = lambda done, delta: False,
+) -> Crafted:
     step = compile_step(attack.step)
     state = attack.init(jax.random.key(seed), (side, side, 1), threat.eps)
     first, done, pulled = np.asarray(state.delta), 0, False
-    for rows in islice(_batches(rng, chips.labels, settings.batch, attack.balance), steps):
+    for batch in islice(batches, steps):
         progress(done, steps)
-        cached = tuple(logits[rows] for logits in clean)
-        images, real = resize(chips.images[rows], side), rows >= 0
-        batch = Batch(
-            images,
-            chips.labels[rows],
-            real,
-            rows,
-            cached if isinstance(model, tuple) else cached[0],
-        )
         state.delta.block_until_ready()  # stay one step ahead, so that batches do not pile up
         state, info = step(state, model, batch)
         pulled = pulled or info.gradient is None or bool(np.any(info.gradient))
         done += 1
-        if attack.goal and done % per_epoch == 0 and fooled(np.asarray(state.delta)) >= attack.goal:
+        if enough(done, state.delta):
             break
     last = np.asarray(state.delta)
     require(np.isfinite(last).all(), "The attack's perturbation became NaN. Check its objective.")
-    delta = np.asarray(threat.project(last))
-    return Crafted(delta, done, bool(pulled and (last != first).any()), fooled(delta), attack.goal)
+    return Crafted(np.asarray(threat.project(last)), done, bool(pulled and (last != first).any()))
 
 
 def count_steps(attack: Attack, settings: Crafting, chips: int) -> int:

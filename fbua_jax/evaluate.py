@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 from fbua_jax.devices import mesh, replicate, spread
@@ -12,6 +13,7 @@ from fbua_jax.errors import require, require_pixels
 from fbua_jax.threat import perturb, resize
 from fbua_jax.types import Batch, Model, Progress, silent
 
+ByRow = Callable[[Model, Batch], Array]  # its result has a row for each image
 Predictor = Callable[[np.ndarray], np.ndarray]
 Change = Callable[[np.ndarray, np.ndarray], np.ndarray]  # images and their rows, to new images
 
@@ -20,27 +22,41 @@ _BLOCK = 512  # images held at once, whatever the size of the data
 _CALL_SIZE = 4  # micro-batches a device in one call
 
 
-def batch_logits(model: Model, batch: Batch, axis_name: str | None = None) -> Array:
-    """The logits of the whole batch, computed in micro-batches."""
-    logits = lax.map(lambda x: model(x).logits, batch.chunked(model.micro_batch).images)
-    logits = logits.reshape(-1, logits.shape[-1])[: len(batch)]
-    return logits if axis_name is None else lax.all_gather(logits, axis_name, tiled=True)
+def over_rows(function: ByRow, model: Model, batch: Batch, axis_name: str | None = None) -> Array:
+    """`function` on the whole batch, computed in micro-batches."""
+    rows = lax.map(lambda part: function(model, part), batch.chunked(model.micro_batch))
+    rows = rows.reshape(-1, *rows.shape[2:])[: len(batch)]
+    return rows if axis_name is None else lax.all_gather(rows, axis_name, tiled=True)
 
 
 def call_size(model: Model) -> int:
     return min(_CALL_SIZE * model.micro_batch * mesh().size, _BLOCK)
 
 
+def runner(function: ByRow, model: Model) -> Callable[[Batch], np.ndarray]:
+    """Run `function` over all devices. Calls are padded to one size, so it compiles once."""
+    shared = replicate((function if isinstance(function, Partial) else Partial(function), model))
+    compiled, size = spread(over_rows), call_size(model)
+
+    def run(batch: Batch) -> np.ndarray:
+        calls = np.arange(len(batch) + -len(batch) % size).reshape(-1, size)
+        parts = [compiled(*shared, _rows(batch, rows)) for rows in calls]
+        return np.concatenate([part[:size] for part in jax.device_get(parts)])[: len(batch)]
+
+    return run
+
+
+def _rows(batch: Batch, rows: np.ndarray) -> Batch:
+    return jax.tree.map(lambda x: np.take(x, rows, 0, mode="clip"), batch)
+
+
+def logits_of(model: Model, batch: Batch) -> Array:
+    return model(batch.images).logits
+
+
 def predictor(model: Model) -> Predictor:
-    """Run `model` over all devices. Calls are padded to one size, so it compiles once."""
-    model, run, size = replicate(model), spread(batch_logits), call_size(model)
-
-    def predict(images: np.ndarray) -> np.ndarray:
-        calls = np.arange(len(images) + -len(images) % size).reshape(-1, size)
-        logits = [run(model, Batch(images.take(rows, 0, mode="clip"), None)) for rows in calls]
-        return np.concatenate([part[:size] for part in jax.device_get(logits)])[: len(images)]
-
-    return predict
+    run = runner(logits_of, model)
+    return lambda images: run(Batch(images, None))
 
 
 def adding(delta: np.ndarray) -> Change:

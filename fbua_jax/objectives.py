@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from fbua_jax.errors import require
+from fbua_jax.losses import Losses, task_loss
 from fbua_jax.threat import perturb
 from fbua_jax.types import Batch, Delta, Model
 
-Losses = Float[Array, " n"]
 Objective = Callable[[Model, Delta, Batch], Losses]
 Strength = Callable[[Array], Losses]  # of one layer's activations
 
@@ -19,9 +19,8 @@ _TINY = 1e-12  # keeps roots and logarithms finite on zero logits and dead layer
 
 
 def true_class(model: Model, delta: Delta, batch: Batch) -> Losses:
-    """Minus the cross-entropy of the label."""
-    logits = model(perturb(batch.images, delta)).logits
-    return -optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels)
+    """Minus the cross-entropy of the label, or minus a detector's loss."""
+    return -task_loss(model(batch.plus(delta[None])), batch.labels)
 
 
 def cosine(model: Model, delta: Delta, batch: Batch) -> Losses:

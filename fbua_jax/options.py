@@ -13,6 +13,7 @@ from fbua_jax.settings import Norm, Preprocessing
 StudyName = Literal[
     "models", "transfer", "gallery", "budgets", "interference", "classes", "features", "targeted"
 ]
+ShipStudyName = Literal["attacks", "budgets", "defence", "generalisation"]
 Flag = FlagCreatePairsOff[bool]
 
 
@@ -47,16 +48,26 @@ class Learning(Shared):
     preprocessing: Annotated[Preprocessing, arg(name="")] = field(default_factory=Preprocessing)
     epochs: int | None = None
     """Train for so many epochs, in place of the preset's."""
-    brightness: Flag = False
-    """Train with brightness augmentation (in a study, the victims)."""
     validation: Flag = False
-    """Score on validation chips and leave the test split alone, to choose settings fairly."""
+    """Score on validation images and leave the test split alone, to choose settings fairly."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classifying(Learning):
+    brightness: Flag = False
+    """Train classifiers with brightness augmentation (in a study, the victims)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detecting(Learning):
+    size: int | None = None
+    """For a detector: rescale scenes so that their longer side is this. A multiple of 32."""
+    width: float | None = None
+    """For YOLOv3: its layers' width, as a share of the published one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attacking(Shared):
-    norm: Norm = "linf"
-    """The budget bounds the largest change (linf) or the root mean square (l2)."""
     steps: int | None = None
     """Craft for so many steps, in place of the attack's own number."""
     allow: tuple[str, ...] = ()
@@ -64,25 +75,55 @@ class Attacking(Shared):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(Learning):
+class Budgeted(Attacking):
+    norm: Norm = "linf"
+    """The budget bounds the largest change (linf) or the root mean square (l2)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Studying(Learning, Attacking):
+    preset: PresetName = "quick"
+    """quick takes minutes, cpu hours, and paper needs GPUs."""
+    attack: tuple[str, ...] = ()
+    """Built-in names replace the preset's attacks; package.module:name joins them."""
+    perturbation: tuple[Path, ...] = ()
+    """Further .npz files to score."""
+    substitute_data: str = "sim"
+    """The substitutes' data: a folder, sim, sim:N, or package.module:name."""
+    substitutes: tuple[str, ...] = ()
+    """Architectures, plug-ins or folders of saved models, in place of the preset's."""
+    victims: tuple[str, ...] = ()
+    """The same, for the victims."""
+    budgets: tuple[str, ...] = ()
+    """Budgets of the sweeps, in place of the preset's."""
+    seeds: tuple[int, ...] = ()
+    """A list of seeds, such as 0 1 2 3 4, in place of the preset's."""
+    store: Path | None = None
+    """Where finished jobs are kept. By default OUT/store."""
+    dry_run: Flag = False
+    """List the jobs, which are done, and the estimated time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(Classifying, Detecting):
     data: str
-    """A folder of chips, sim, sim:N, or package.module:name."""
+    """A folder of chips or of labelled scenes, sim, sim:N, or package.module:name."""
     model: str
     """alexnet, vgg11, resnet50, densenet121, mobilenet_v2, aconvnet, shufflenet_v2, squeezenet,
-    or package.module:name."""
+    yolov3, or package.module:name."""
     out: Path
     """The folder that becomes the model."""
     preset: PresetName = "cpu"
     """Whose recipe and input size to use."""
     seed: int = 0
     batch: int | None = None
-    """Chips a step, over all devices."""
+    """Images a step, over all devices."""
     rate: float | None = None
     """The peak learning rate."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class CraftOptions(Attacking):
+class CraftOptions(Budgeted):
     out: Path
     """The .npz file to write."""
     model: tuple[str, ...] = ()
@@ -108,34 +149,32 @@ class CraftOptions(Attacking):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransferOptions(Learning, Attacking):
-    preset: PresetName = "quick"
-    """quick takes minutes, cpu hours, and paper needs GPUs."""
+class TransferOptions(Studying, Classifying, Budgeted):
     mstar: str | None = None
     """The victims' chips. Without them, victims are trained on a second simulated world."""
     out: Path = Path("runs/transfer")
     """The folder for report.html, results.csv, figures, tables and perturbations."""
     study: tuple[StudyName, ...] = ()
     """Run only these studies."""
-    attack: tuple[str, ...] = ()
-    """Built-in names replace the preset's attacks; package.module:name joins them."""
-    perturbation: tuple[Path, ...] = ()
-    """Further .npz files to score."""
-    substitute_data: str = "sim"
-    """The substitutes' chips: a folder, sim, sim:N, or package.module:name."""
-    substitutes: tuple[str, ...] = ()
-    """Architectures, plug-ins or folders of saved models, in place of the preset's."""
-    victims: tuple[str, ...] = ()
-    """The same, for the victims."""
     eps: tuple[str, ...] = ("16/255",)
     """Budgets of the transfer table, in pixel units of [0, 1]. The other studies use the first."""
-    budgets: tuple[str, ...] = ()
-    """Budgets of the sweeps, in place of the preset's."""
-    seeds: tuple[int, ...] = ()
-    """A list of seeds, such as 0 1 2 3 4, in place of the preset's."""
     subset: Path | None = None
     """A file of chip ids, one a line, to score in place of those that all victims get right."""
-    store: Path | None = None
-    """Where finished jobs are kept. By default OUT/store."""
-    dry_run: Flag = False
-    """List the jobs, which are done, and the estimated time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShipOptions(Studying, Detecting):
+    ssdd: str | None = None
+    """Scenes with YOLO, Pascal VOC or COCO labels. Without them, simulated ones are used."""
+    out: Path = Path("runs/ships")
+    """The folder for report.html, results.csv, figures, tables and perturbations."""
+    study: tuple[ShipStudyName, ...] = ()
+    """Run only these studies."""
+    eps: tuple[str, ...] = ("8/255",)
+    """Root-mean-square budgets of the attack table. The other studies use the first."""
+    folds: int | None = None
+    """How many 40/20/40 splits the generalisation study uses, 1 to 5."""
+    rounds: int | None = None
+    """NOE's rounds, J."""
+    candidates: int | None = None
+    """NOE's candidates a round, K."""

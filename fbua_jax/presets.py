@@ -1,9 +1,9 @@
-"""The three sizes of the transfer study. Nothing here imports JAX."""
+"""The three sizes of each study. Nothing here imports JAX."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from fbua_jax.settings import Crafting, Recipe
+from fbua_jax.settings import Crafting, Recipe, SceneRecipe
 
 PresetName = Literal["quick", "cpu", "paper"]
 
@@ -108,3 +108,74 @@ PRESETS: dict[PresetName, Preset] = {
         size=224,
     ),
 }
+
+
+@dataclass(frozen=True)
+class ShipPreset:
+    size: int  # scenes are rescaled so that their longer side is this
+    width: float  # of YOLOv3
+    recipe: SceneRecipe
+    fold_epochs: int  # of the detectors trained on 40% of the scenes
+    tuning_epochs: int  # of further training, on the scenes and their attacked copies
+    folds: int
+    rounds: int  # NOE's J
+    candidates: int  # NOE's K
+    sample: int | None  # scenes that the sweep, and the attacks on each fold's defences, get
+    crafting: Crafting  # of the universal perturbation
+    simulated: tuple[int, int] = (928, 232)  # training and test scenes
+    budgets: tuple[float, ...] = tuple(2.0**power / 255 for power in range(-1, 7))
+    seeds: tuple[int, ...] = (0,)
+    attacks: tuple[str, ...] = ("fgsm", "bim", "pgd", "mi_fgsm", "noe", "df_uap")
+
+    @property
+    def tuning(self) -> SceneRecipe:
+        """Resampling or a gain would change the noise that this training is about."""
+        rate = self.recipe.rate / 4
+        return replace(self.recipe, epochs=self.tuning_epochs, rate=rate, zoom=1, brightness=False)
+
+
+_QUICK_SHIPS = ShipPreset(
+    size=128,
+    width=0.125,
+    recipe=SceneRecipe(epochs=20, rate=6e-3),
+    fold_epochs=20,
+    tuning_epochs=1,
+    folds=1,
+    rounds=3,
+    candidates=4,
+    sample=32,
+    crafting=Crafting(steps=40, batch=8),
+    simulated=(384, 96),
+)
+_SHIP_PRESETS: dict[PresetName, ShipPreset] = {
+    "quick": replace(_QUICK_SHIPS, size=256, fold_epochs=15),
+    "cpu": ShipPreset(
+        size=320,
+        width=0.25,
+        recipe=SceneRecipe(epochs=50, rate=3e-3),
+        fold_epochs=16,
+        tuning_epochs=1,
+        folds=2,
+        rounds=3,
+        candidates=8,
+        sample=48,
+        crafting=Crafting(steps=100, batch=8),
+    ),
+    "paper": ShipPreset(
+        size=416,
+        width=1,
+        recipe=SceneRecipe(epochs=600, batch=32, rate=1e-3),
+        fold_epochs=600,
+        tuning_epochs=30,
+        folds=5,
+        rounds=6,
+        candidates=8,
+        sample=None,
+        crafting=Crafting(batch=16),
+        seeds=(0, 1, 2),
+    ),
+}
+
+
+def ship_preset(name: PresetName, simulated: bool) -> ShipPreset:
+    return _QUICK_SHIPS if simulated and name == "quick" else _SHIP_PRESETS[name]

@@ -9,6 +9,7 @@ from fbua_jax.errors import InputError, require
 Norm = Literal["linf", "l2"]
 MAX_SIZE = 1024
 MAX_SEED = 2**31 - 1
+CELL = 32  # pixels in a detector's coarsest cell
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a classifier is trained."""
+    """How a model is trained."""
 
     epochs: int = 30
     batch: int = 32
@@ -53,6 +54,15 @@ class Recipe:
         require(self.epochs > 0, f"--epochs must be 1 or more; got {self.epochs}.")
         require(self.batch > 1, f"--batch must be 2 or more; got {self.batch}.")
         require(0 < self.rate < math.inf, f"--rate must be above 0; got {self.rate}.")
+
+
+@dataclass(frozen=True)
+class SceneRecipe(Recipe):
+    """How a detector is trained. An epoch draws as many windows as there are scenes."""
+
+    batch: int = 8
+    brightness: bool = True
+    zoom: float = 1.4  # windows are rescaled by up to this factor either way
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,14 @@ def parse_eps(text: str, option: str = "--eps") -> float:
 def show_eps(eps: float) -> str:
     """Budgets that show alike, such as 0.0627 and 16/255, count as the same budget."""
     return f"{eps * 255:.3g}/255"
+
+
+def check_scene_size(size: int) -> int:
+    require(
+        2 * CELL <= size <= MAX_SIZE and size % CELL == 0,
+        f"--size must be a multiple of {CELL} from {2 * CELL} to {MAX_SIZE}; got {size}.",
+    )
+    return size
 
 
 def check_seed(seed: int) -> int:

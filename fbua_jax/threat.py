@@ -1,7 +1,8 @@
 """Budgets, and how a perturbation meets an image."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,10 @@ from jaxtyping import Array
 
 from fbua_jax.errors import require_known
 from fbua_jax.settings import Norm, check_eps
-from fbua_jax.types import Delta, Images
+from fbua_jax.types import Batch, Delta, Images
 
 Pixels = Array | np.ndarray
+_MOST_GROWTH = 4.0
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,40 @@ class Threat:
         Subtracting the mean alone would overshoot an L-infinity budget, and clipping would bring
         a mean back, so the amount to subtract is found by bisection.
         """
+        bounds = delta.min(), delta.max()
+        _, amount = _bisect(lambda amount: self.project(delta - amount).mean() > 0, *bounds, 32)
+        return self.project(delta - amount)
 
-        def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (bounds[0] + bounds[1]) / 2
-            above = self.project(delta - middle).mean() > 0
-            return jnp.where(above, middle, bounds[0]), jnp.where(above, bounds[1], middle)
 
-        return self.project(delta - jax.lax.fori_loop(0, 32, halve, (delta.min(), delta.max()))[1])
+def _bisect(is_low: Callable[[Array], Array], low: Array, high: Array, steps: int) -> tuple:
+    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (bounds[0] + bounds[1]) / 2
+        below = is_low(middle)
+        return jnp.where(below, middle, bounds[0]), jnp.where(below, bounds[1], middle)
+
+    return jax.lax.fori_loop(0, steps, halve, (low, high))
+
+
+def rms(deltas: Images, batch: Batch) -> Array:
+    """[n, 1, 1, 1]: each image's root mean square, its letterbox left out."""
+    return jnp.sqrt((deltas**2).mean((1, 2, 3), keepdims=True, where=batch.inside > 0))
+
+
+def project_each(deltas: Images, batch: Batch, eps: Any, l2: Any) -> Images:
+    """Each image's own change, within a root mean square if `l2`, or else a largest change."""
+    shrunk = deltas * jnp.minimum(eps / jnp.maximum(rms(deltas, batch), 1e-30), 1)
+    return jnp.where(l2, shrunk, jnp.clip(deltas, -eps, eps))
+
+
+def at_rms(deltas: Images, batch: Batch, eps: Any) -> Images:
+    """The images with their changes scaled, at most fourfold, to an RMS of `eps` after clipping."""
+
+    def is_low(scale: Array) -> Array:
+        return rms(batch.plus(scale * deltas) - batch.images, batch) < eps
+
+    zeros = jnp.zeros((len(batch), 1, 1, 1))
+    deltas = project_each(deltas, batch, eps, l2=True)
+    return batch.plus(_bisect(is_low, zeros, zeros + _MOST_GROWTH, 14)[0] * deltas)
 
 
 def perturb(images: Pixels, delta: Pixels) -> Images:

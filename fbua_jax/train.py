@@ -1,8 +1,9 @@
 """The training loop."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,15 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
-from fbua_jax.augment import random_brightness, random_crops
+from fbua_jax.augment import Draw, chip_batches, scene_batches
 from fbua_jax.checkpoints import load_tree, save_tree
-from fbua_jax.data import Chips
+from fbua_jax.data import Chips, Scenes
 from fbua_jax.devices import is_leader, mesh, positions, replicate, shard, total, tuned_jit
-from fbua_jax.errors import require
+from fbua_jax.errors import InputError, require
+from fbua_jax.losses import task_loss
 from fbua_jax.models import Network, network_of
-from fbua_jax.settings import Recipe
+from fbua_jax.settings import Recipe, SceneRecipe
 from fbua_jax.types import Batch, Model, Progress, silent
 
 VERSION = 1  # raise it when the same settings would train other weights
@@ -33,22 +36,35 @@ class Training(NamedTuple):
     loss: Array
 
 
-def make_optimizer(recipe: Recipe, steps: int) -> optax.GradientTransformation:
-    if recipe.optimizer == "sgd":
-        drops = {steps // 2: 0.1, steps * 3 // 4: 0.1}
-        descent = optax.sgd(optax.piecewise_constant_schedule(recipe.rate, drops), momentum=0.9)
-        return optax.chain(optax.add_decayed_weights(recipe.decay), descent)
-    rate = optax.warmup_cosine_decay_schedule(recipe.rate / 25, recipe.rate, steps // 8, steps)
+Steps = Callable[[Training, PRNGKeyArray, np.ndarray, Batch], Training]
+
+
+def make_optimizer(kind: str, decay: float) -> optax.GradientTransformation:
+    """With a rate of one. The schedule is an argument of the steps, so it compiles nothing."""
+    if kind == "sgd":
+        return optax.chain(optax.add_decayed_weights(decay), optax.sgd(1.0, momentum=0.9))
     return optax.adamw(
-        rate,
+        1.0,
         b2=0.99,
-        weight_decay=recipe.decay,
+        weight_decay=decay,
         mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
     )
 
 
-def start(model: Model, optimizer: optax.GradientTransformation) -> Training:
-    moments = jax.jit(optimizer.init)(model.variables["params"])
+def schedule(recipe: Recipe, steps: int) -> np.ndarray:
+    """The learning rate of each step."""
+    if recipe.optimizer == "sgd":
+        drops = {steps // 2: 0.1, steps * 3 // 4: 0.1}
+        rate = optax.piecewise_constant_schedule(recipe.rate, drops)
+    else:
+        rate = optax.warmup_cosine_decay_schedule(recipe.rate / 25, recipe.rate, steps // 8, steps)
+    return np.asarray(rate(np.arange(steps)), np.float32)
+
+
+def start(model: Model, recipe: Recipe) -> Training:
+    optimizer = make_optimizer(recipe.optimizer, recipe.decay)
+    shapes = jax.eval_shape(optimizer.init, model.variables["params"])
+    moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
     # Steps overwrite their state in place, so they get a copy of the caller's weights.
     fresh = Training(model.variables, moments, jnp.int32(0), jnp.float32(0))
     return replicate(jax.tree.map(np.array, fresh))
@@ -74,22 +90,26 @@ def gradients(
             keys=keys,
             axis_name=axis_name,
         )
-        one_hot = jax.nn.one_hot(batch.labels, output.logits.shape[-1])
-        losses = optax.softmax_cross_entropy(output.logits, optax.smooth_labels(one_hot, smoothing))
-        return (losses * shares).sum(), statistics
+        return (task_loss(output, batch.labels, smoothing) * shares).sum(), statistics
 
     (loss, statistics), gradient = jax.value_and_grad(own_loss, has_aux=True)(variables["params"])
     loss, gradient = total((loss, gradient), axis_name)
     return loss, gradient, statistics
 
 
-def compile_steps(
-    network: Network, optimizer: optax.GradientTransformation, smoothing: float
-) -> Callable[[Training, PRNGKeyArray, int, Batch], Training]:
-    """Compile `steps(state, key, count, batches)`: a step on each of the first `count` batches."""
+def compile_steps(network: Network, recipe: Recipe) -> Steps:
+    """`steps(state, key, rates, batches)`: a step on each batch, until a rate is negative."""
+    return _compile_steps(network, recipe.optimizer, recipe.decay, recipe.smoothing, mesh())
+
+
+@lru_cache(maxsize=4)
+def _compile_steps(
+    network: Network, kind: str, decay: float, smoothing: float, devices: Mesh
+) -> Steps:
+    optimizer = make_optimizer(kind, decay)
 
     def steps(
-        state: Training, key: PRNGKeyArray, count: int, batches: Batch, axis_name: str | None
+        state: Training, key: PRNGKeyArray, rates: Array, batches: Batch, axis_name: str | None
     ) -> Training:
         def step(index: int, state: Training) -> Training:
             batch = jax.tree.map(lambda x: x[index], batches)
@@ -99,59 +119,57 @@ def compile_steps(
             )
             params = state.variables["params"]
             updates, moments = optimizer.update(gradient, state.optimizer, params)
-            changed = {"params": optax.apply_updates(params, updates), **statistics}
-            return Training({**state.variables, **changed}, moments, state.step + 1, loss)
+            params = optax.tree.add_scale(params, rates[index], updates)
+            variables = {**state.variables, "params": params, **statistics}
+            return Training(variables, moments, state.step + 1, loss)
 
-        return lax.fori_loop(0, count, step, state)
+        return lax.fori_loop(0, (rates >= 0).sum(), step, state)
 
-    compiled = tuned_jit(shard(steps, mesh(), axis=1), donate_argnums=0)
+    compiled = tuned_jit(shard(steps, devices, axis=1), donate_argnums=0)
     return lambda state, *arguments: compiled(state, *replicate(arguments))
 
 
 def train(
     model: Model,
-    chips: Chips,
+    images: Chips | Scenes,
     recipe: Recipe,
     seed: int = 0,
     checkpoints: Path | None = None,
     progress: Progress = silent,
 ) -> Model:
-    """Train on random crops of `chips`, going on from the last epoch kept in `checkpoints`."""
+    """Train on random parts of `images`, going on from the last epoch kept in `checkpoints`."""
     network = network_of(model)
     require(not network.frozen, "A frozen model cannot be trained; load it with frozen=False.")
-    crop = network.preprocessing.crop
-    require(chips.images.shape[1] >= crop, f"The chips are smaller than the crop of {crop} px.")
-    chips = chips.cropped(min(crop + 2 * recipe.shift, chips.images.shape[1]))
-    per_epoch = -(-len(chips) // recipe.batch)
-    optimizer = make_optimizer(recipe, per_epoch * recipe.epochs)
-    state = _resume(start(model, optimizer), checkpoints)
-    steps = compile_steps(network, optimizer, recipe.smoothing)
-    key = jax.random.key(seed)
+    draw = _augmentation(network, images, recipe)
+    per_epoch = -(-len(images) // recipe.batch)
+    rates = schedule(recipe, per_epoch * recipe.epochs).reshape(recipe.epochs, per_epoch)
+    rates = np.pad(rates, ((0, 0), (0, -per_epoch % STEPS_PER_CALL)), constant_values=-1)
+    state = _resume(start(model, recipe), checkpoints)
+    steps, key = compile_steps(network, recipe), jax.random.key(seed)
     for epoch in range(int(state.step) // per_epoch, recipe.epochs):
-        for count, batches in _epoch(np.random.default_rng([seed, epoch]), chips, crop, recipe):
+        rng = np.random.default_rng([seed, epoch])
+        # The last batch wraps around to stay full.
+        order = np.resize(rng.permutation(len(images)), (rates.shape[1], recipe.batch))
+        for first in range(0, per_epoch, STEPS_PER_CALL):
+            call = slice(first, first + STEPS_PER_CALL)
+            batches = draw(rng, order[call])  # while the devices work on the call before
             progress(int(state.step), per_epoch * recipe.epochs)
-            state = steps(state, key, count, batches)
+            state = steps(state, key, rates[epoch, call], batches)
         require(
             np.isfinite(state.loss),
             f"Training {network.architecture} diverged in epoch {epoch + 1}. "
             "`fbua train --rate` sets a lower learning rate.",
         )
         _keep(state, checkpoints)
-    return replace(model, variables=state.variables, classes=chips.classes)
+    return replace(model, variables=state.variables, classes=images.classes)
 
 
-def _epoch(
-    rng: np.random.Generator, chips: Chips, crop: int, recipe: Recipe
-) -> Iterator[tuple[int, Batch]]:
-    """Stacks of batches, and how many of each count. The last batch wraps around to stay full."""
-    order = rng.permutation(len(chips))
-    steps = -(-len(chips) // recipe.batch)
-    for first in range(0, steps, STEPS_PER_CALL):
-        places = first * recipe.batch + np.arange(STEPS_PER_CALL * recipe.batch)
-        rows = order[places % len(order)].reshape(STEPS_PER_CALL, -1)
-        images = random_crops(rng, chips.images, rows, crop)
-        images = random_brightness(rng, images) if recipe.brightness else images
-        yield min(STEPS_PER_CALL, steps - first), Batch(images, chips.labels[rows])
+def _augmentation(network: Network, images: Chips | Scenes, recipe: Recipe) -> Draw:
+    if network.detects and isinstance(images, Scenes) and isinstance(recipe, SceneRecipe):
+        return scene_batches(images, network.size, recipe)
+    if not network.detects and isinstance(images, Chips):
+        return chip_batches(images, network.preprocessing.crop, recipe)
+    raise InputError("A classifier trains on Chips, and a detector on Scenes with a SceneRecipe.")
 
 
 def _kept(folder: Path) -> list[Path]:
@@ -159,13 +177,29 @@ def _kept(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-" + "[0-9]" * 9))
 
 
+def _packed(state: Training) -> dict[str, np.ndarray]:
+    """One array for each type. Orbax takes a second for a detector's thousand small ones."""
+    leaves = jax.tree.leaves(jax.device_get(state))
+    return {
+        kind: np.concatenate([leaf.ravel() for leaf in leaves if leaf.dtype.name == kind])
+        for kind in {leaf.dtype.name for leaf in leaves}
+    }
+
+
 def _resume(fresh: Training, folder: Path | None) -> Training:
-    kept = _kept(folder) if folder else []
-    return replicate(load_tree(kept[-1], fresh)) if kept else fresh
+    if not (kept := _kept(folder) if folder else []):
+        return fresh
+    unread = load_tree(kept[-1], _packed(fresh))
+
+    def unpack(like: Array) -> np.ndarray:
+        own, unread[like.dtype.name] = np.split(unread[like.dtype.name], [like.size])
+        return own.reshape(like.shape).copy()
+
+    return replicate(jax.tree.map(unpack, fresh))
 
 
 def _keep(state: Training, folder: Path | None) -> None:
     if folder and is_leader():
-        save_tree(folder / f"step-{int(state.step):09}", state)
+        save_tree(folder / f"step-{int(state.step):09}", _packed(state))
         for older in _kept(folder)[:-1]:
             shutil.rmtree(older)

@@ -23,10 +23,12 @@ def silent(done: int, steps: int) -> None:
 
 
 class Output(NamedTuple):
-    """Class scores, and the activations after the non-linearity of each convolution."""
+    """Scores, and the activations after the non-linearity of each convolution."""
 
-    logits: Float[Array, "n classes"]
+    logits: Array  # [n, classes]; a detector's are [n, priors, objectness and then classes]
     features: tuple[Array, ...] = ()
+    boxes: Float[Array, "n priors 4"] | None = None  # left, top, right, bottom, in pixels
+    priors: Float[Array, "priors 5"] | None = None  # x, y, width, height, stride
 
 
 @jax.tree_util.register_dataclass
@@ -38,10 +40,11 @@ class Batch:
     """
 
     images: Any  # float32 [n, h, w, 1]; like the rest, a JAX or a NumPy array
-    labels: Any  # int [n]
+    labels: Any  # int [n]; or boxes, float32 [n, most, 5], whose last column is the class or −1
     mask: Any = None  # bool [n]
     ids: Any = None  # int [n]
     clean: Any = None
+    extent: Any = None  # int [n, 2]: the height and width in use, the rest being letterbox
 
     def __len__(self) -> int:
         return len(self.images)
@@ -50,6 +53,26 @@ class Batch:
     def weights(self) -> Float[Array, " n"]:
         """One for a real row, zero for padding."""
         return jnp.ones(len(self)) if self.mask is None else jnp.asarray(self.mask, jnp.float32)
+
+    @property
+    def inside(self) -> Float[Array, "n h w 1"]:
+        """One on a picture's pixels, zero on its letterbox."""
+        if self.extent is None:
+            return jnp.ones((*self.images.shape[:3], 1))
+        rows, columns = (
+            jnp.arange(self.images.shape[1 + axis])[None] < self.extent[:, axis, None]
+            for axis in (0, 1)
+        )
+        return jnp.float32(rows[:, :, None, None] & columns[:, None, :, None])
+
+    def keys(self, key: PRNGKeyArray) -> PRNGKeyArray:
+        """One for each image, from its id, so that its draws do not depend on its batch."""
+        ids = jnp.arange(len(self)) if self.ids is None else self.ids
+        return jax.vmap(jax.random.fold_in, (None, 0))(key, ids)
+
+    def plus(self, deltas: Array) -> Images:
+        """Add [1 or n, h, w, c] to the pictures and clip. The letterbox stays as it is."""
+        return jnp.clip(self.images + deltas * self.inside, 0, 1)
 
     def padded(self, multiple: int, axis: int = 0) -> Self:
         """Fill up to a multiple of `multiple` rows with masked copies of the last row."""
@@ -118,6 +141,12 @@ class Info(NamedTuple):
 
     loss: Float[Array, ""]
     gradient: Delta | None = None
+
+
+class PerImage(Protocol):
+    """An attack that gives each image a change of its own, and returns the changed images."""
+
+    def __call__(self, key: PRNGKeyArray, model: Model, batch: Batch, eps: Any) -> Images: ...
 
 
 class Init(Protocol):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fbua_jax.data import read
+from fbua_jax.data import read, read_scenes
 from fbua_jax.errors import InputError
 
 ROOT = Path(os.environ.get("FBUA_TEST_DATA", ""))
@@ -49,3 +49,15 @@ def test_raw_chips_look_like_their_public_jpegs():
 def test_detection_data_is_refused(folder):
     with pytest.raises(InputError, match="detection"):
         read(ROOT / folder)
+
+
+def test_ssdd_has_its_published_counts_and_yolo_and_coco_agree(tmp_path):
+    ssdd = read_scenes(ROOT / "ssdd")
+    assert [(len(own), len(own.boxes)) for own in ssdd.splits.values()] == [(928, 2041), (232, 546)]
+    assert len(ssdd.duplicates) == 10
+    (tmp_path / "images").symlink_to((ROOT / "ssdd/images/val").resolve())
+    (tmp_path / "val.json").symlink_to((ROOT / "ssdd/val.json").resolve())
+    coco = read_scenes(tmp_path).split("test")
+    np.testing.assert_allclose(coco.boxes, ssdd.split("test").boxes, atol=1e-3)
+    voc = read_scenes(ROOT / "formats/ssdd_voc").split("all")
+    assert (len(voc), len(voc.boxes)) == (29, 59)

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from fbua_jax.models import ops
+from fbua_jax.models.ops import winograd
 
 rng = np.random.default_rng(0)
 
@@ -93,4 +94,15 @@ def test_average_pool(side):
         ops.average_pool,
         lambda x: nn.avg_pool(x, (2, 2), (2, 2), padding, count_include_pad=False),
         normal(2, side, side, 3),
+    )
+
+
+@pytest.mark.parametrize(
+    ("size", "padding", "height", "width"),
+    [(3, 1, 8, 11), (3, 0, 9, 6), (5, 2, 7, 6), (4, 0, 9, 8)],
+)
+def test_winograd(size, padding, height, width):
+    inputs = normal(2, height, width, 5), normal(size, size, 5, 7)
+    assert_same_with_gradients(
+        lambda x, w: winograd.convolve(x, w, padding), plain(1, padding), *inputs
     )

@@ -8,8 +8,9 @@ import numpy as np
 from PIL import Image
 
 from fbua_jax import Batch, Model, Output
-from fbua_jax.data import Chips
+from fbua_jax.data import Chips, Scene, Scenes
 from fbua_jax.models.layers import Conv, Dropout, max_pool
+from fbua_jax.models.yolo import decode, with_priors
 
 CLASSES = ("<b>x", "=1+1", "é $t_[red]")
 CROP = 16
@@ -87,3 +88,49 @@ def overriding(*arguments):
             option, values[argument] = argument, []
         values[option].append(argument)
     return [argument for group in values.values() for argument in group]
+
+
+class Spotter(nn.Module):
+    """A detector with one head."""
+
+    num_classes: int
+    detects = True
+
+    @nn.compact
+    def __call__(self, x, mode):
+        for features in 8, 16, 16:
+            x = Conv(features, 3, 2)(x, mode)
+        raw = Conv(3 * (5 + self.num_classes), 3, norm=False, activation=None)(x, mode)
+        return decode(*with_priors(raw, jnp.array([[8.0, 8], [16, 8], [8, 16]]), 8))
+
+
+def scenes(count, seed=0, shape=(40, 64)):
+    """Bright rectangles on faint noise. Every fifth scene has none."""
+    rng, items = np.random.default_rng(seed), []
+    for number in range(count):
+        image, boxes = rng.uniform(0.1, 0.3, shape), []
+        for half in range(2 * (number % 5 > 0)):
+            (left, top), (width, height) = rng.integers(2, 16, 2), rng.integers(7, 15, 2)
+            left += 32 * half
+            image[top : top + height, left : left + width] += 0.5
+            boxes.append([left, top, left + width, top + height, 0])
+        items.append(Scene(f"{seed}-{number}", np.round(image * 255) / 255, boxes))
+    return Scenes(tuple(items), ("ship",))
+
+
+def write_yolo(folder, splits):
+    for split, made in splits.items():
+        for part in "images", "labels":
+            (folder / part / split).mkdir(parents=True)
+        for scene in made.items:
+            picture = Image.fromarray(np.uint8(np.rint(scene.image * 255)))
+            picture.save(folder / "images" / split / f"{scene.id}.png")
+            corners = scene.boxes[:, :4].reshape(-1, 2, 2) / picture.size
+            lines = np.c_[scene.boxes[:, 4], corners.mean(1), corners[:, 1] - corners[:, 0]]
+            np.savetxt(folder / "labels" / split / f"{scene.id}.txt", lines, "%g")
+    return folder
+
+
+def darken(key, model, batch, eps):
+    """A user's per-image attack, which ignores its budget."""
+    return batch.images / 2

@@ -1,7 +1,8 @@
-"""Universal attacks, each a pair of pure functions, and the controls that they must beat."""
+"""Universal and per-image attacks as pure functions, and the controls that they must beat."""
 
-from fbua_jax.attacks.controls import CONTROLS, OFFSETS, control
+from fbua_jax.attacks.controls import CONTROLS, OFFSETS, control, noise
 from fbua_jax.attacks.data_free import fff, gd_uap
+from fbua_jax.attacks.ddn import ddn
 from fbua_jax.attacks.deepfool import deepfool, deepfool_uap
 from fbua_jax.attacks.descent import (
     cosine_uap,
@@ -12,7 +13,9 @@ from fbua_jax.attacks.descent import (
     targeted,
     universal,
 )
-from fbua_jax.attacks.registry import ATTACKS, VERSION, named, plugin_version
+from fbua_jax.attacks.enhancement import noe
+from fbua_jax.attacks.gradient import bim, fgsm, mi_fgsm, pgd
+from fbua_jax.attacks.registry import ATTACKS, VERSION, is_per_image, named, plugin_version
 from fbua_jax.attacks.smooth import smooth_uap
 
 __all__ = [
@@ -20,17 +23,25 @@ __all__ = [
     "CONTROLS",
     "OFFSETS",
     "VERSION",
+    "bim",
     "control",
     "cosine_uap",
+    "ddn",
     "deepfool",
     "deepfool_uap",
     "df_uap",
     "discriminative",
     "fff",
+    "fgsm",
     "gd_uap",
     "initial_state",
+    "is_per_image",
     "mean_gradient",
+    "mi_fgsm",
     "named",
+    "noe",
+    "noise",
+    "pgd",
     "plugin_version",
     "smooth_uap",
     "targeted",

@@ -1,12 +1,15 @@
 """Perturbations made with no model at all. An attack has shown something only if it beats them."""
 
+from functools import cache
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from fbua_jax.errors import require_known
-from fbua_jax.threat import Threat, resize
-from fbua_jax.types import Delta, Shape
+from fbua_jax.threat import Threat, resize, rms
+from fbua_jax.types import Batch, Delta, Images, Model, PerImage, Shape
 
 _COARSE_GRID = 8
 
@@ -30,6 +33,20 @@ def control(name: str, key: PRNGKeyArray, shape: Shape, threat: Threat) -> Delta
     if threat.norm == "l2":
         pattern /= threat.measure(pattern)
     return threat.project(threat.eps * pattern)
+
+
+@cache
+def noise(name: str = "gaussian") -> PerImage:
+    """A control as a per-image attack: drawn afresh for each image, to a root mean square of ε."""
+    require_known("control", name, CONTROLS)
+
+    def perturb(key: PRNGKeyArray, model: Model, batch: Batch, eps: Any) -> Images:
+        _, height, width, channels = batch.images.shape
+        square = max(height, width), max(height, width), channels
+        drawn = jax.vmap(lambda own: _PATTERNS[name](own, square)[:height, :width])(batch.keys(key))
+        return batch.plus(drawn * eps / rms(drawn, batch))
+
+    return perturb
 
 
 def _smooth_field(key: PRNGKeyArray, shape: Shape) -> Delta:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from fbua_jax.attacks.smooth import smooth_uap
 from fbua_jax.errors import require
 from fbua_jax.plugins import accepts, fingerprint, resolve
 from fbua_jax.threat import Threat
-from fbua_jax.types import Attack, Batch, Images, Info, Model, State
+from fbua_jax.types import Attack, Batch, Images, Model
 
 VERSION = 1  # raise it when a built-in attack or the crafting loop would give another δ
 
@@ -47,18 +48,30 @@ def named(name: str, threat: Threat) -> Attack:
     return attack
 
 
+def is_per_image(name: str) -> bool:
+    """Whether a plug-in is a function `(key, model, batch, eps) -> images`."""
+    found = resolve("attack", name, {})
+    return accepts(found, 4) and not (accepts(found, 1) or accepts(found, 3))
+
+
 def plugin_version(name: str, threat: Threat, model: Model, side: int) -> str:
     """Changes with the source of a plug-in's module, and with what it computes.
 
     Only the shapes of the model's variables are used.
     """
-    attack = named(name, threat)
+    attack = resolve("attack", name, {}) if is_per_image(name) else named(name, threat)
 
-    def first_step(key: PRNGKeyArray, model: Model, images: Images) -> tuple[State, Info]:
-        rows = jnp.arange(len(images))
-        batch = Batch(images, rows, rows >= 0, rows, model(images).logits)
+    def first_step(key: PRNGKeyArray, model: Model, images: Images) -> Any:
+        rows, output = jnp.arange(len(images)), model(images)
+        batch = Batch(images, rows, rows >= 0, rows, output.logits)
+        if output.boxes is not None:
+            boxes, extent = jnp.ones((len(images), 1, 5)), jnp.full((len(images), 2), side)
+            batch = Batch(images, boxes, rows >= 0, rows, extent=extent)
+        if not isinstance(attack, Attack):
+            return attack(key, model, batch, threat.eps)
         return attack.step(attack.init(key, images.shape[1:]), model, batch)
 
     computed = fingerprint(first_step, jax.random.key(0), model, jnp.zeros((2, side, side, 1)))
     source = inspect.getsource(import_module(name.partition(":")[0]))
-    return hashlib.sha256(repr((VERSION, computed, source, attack[2:])).encode()).hexdigest()
+    limits = attack[2:] if isinstance(attack, Attack) else ()
+    return hashlib.sha256(repr((VERSION, computed, source, limits)).encode()).hexdigest()

@@ -6,12 +6,13 @@ from typing import Any, get_origin, get_type_hints
 
 import tyro
 
-from fbua_jax.cli.commands import Craft, Simulate, Train, Transfer
+from fbua_jax.cli.commands import Craft, Ships, Simulate, Train, Transfer
 from fbua_jax.cli.data import Data
 from fbua_jax.errors import InputError
 
 COMMANDS: dict[str, Any] = {
     "transfer": Transfer,
+    "ships": Ships,
     "data": Data,
     "simulate": Simulate,
     "train": Train,
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             COMMANDS,
             args=_merge_lists(sys.argv[1:] if arguments is None else arguments),
             prog="fbua",
-            description="Measure how easily SAR image classifiers are fooled.",
+            description="Measure how easily SAR image classifiers and ship detectors are fooled.",
         ).run()
     except (InputError, OSError) as error:
         print(f"fbua: {error}", file=sys.stderr)

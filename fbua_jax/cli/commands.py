@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fbua_jax.options import CraftOptions, Hosts, TrainOptions, TransferOptions
+from fbua_jax.options import CraftOptions, Hosts, ShipOptions, TrainOptions, TransferOptions
 from fbua_jax.settings import check_seed
 
 _CACHE_BYTES = 2**30
@@ -38,8 +38,19 @@ class Transfer(TransferOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Ships(ShipOptions):
+    """Attack a ship detector with NOE and its rivals, and train it against them."""
+
+    def run(self) -> None:
+        from fbua_jax.studies.ships.run import run
+
+        start_jax(self.hosts)
+        run(self)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Train(TrainOptions):
-    """Train a classifier. Run it again to resume."""
+    """Train a classifier or a detector. Run it again to resume."""
 
     def run(self) -> None:
         from fbua_jax.studies.train_one import run

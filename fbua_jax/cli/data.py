@@ -1,4 +1,4 @@
-"""`fbua data`: what a folder of chips holds."""
+"""`fbua data`: what a folder of chips or scenes holds."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ import tyro
 from fbua_jax.errors import InputError
 
 if TYPE_CHECKING:
-    from fbua_jax.data import Chips, Dataset
+    from fbua_jax.data import Chips, Dataset, Scenes
 
 
 @dataclass(frozen=True)
 class Data:
-    """Show what a folder of chips holds: counts, brightness, files left out and duplicates."""
+    """Show what a folder of images holds: counts, brightness, files left out and duplicates."""
 
     path: tyro.conf.Positional[Path]
-    """Class folders, alone or inside train/ and test/, or a public release of MSTAR."""
+    """Class folders, a public release of MSTAR, or scenes with YOLO, VOC or COCO labels."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print JSON instead of a table."""
     crop: int = 88
@@ -34,24 +34,30 @@ class Data:
     """Write a contact sheet of the first split to this .png file."""
 
     def run(self) -> None:
-        from fbua_jax.data import read
+        from fbua_jax.data import read, read_scenes
+        from fbua_jax.data.detection import holds_boxes
+        from fbua_jax.data.files import list_files, root_of
 
         if self.sheet and self.sheet.suffix.lower() != ".png":
             raise InputError(f"--sheet must be a .png file, such as sheet.png; got {self.sheet}.")
-        dataset = read(self.path, crop=self.crop, scale=self.scale, classes=self.classes or None)
+        how: dict[str, Any] = {"scale": self.scale, "classes": self.classes or None}
+        detection = holds_boxes(list_files(root_of(self.path)))
+        dataset: Dataset = (
+            read_scenes(self.path, **how) if detection else read(self.path, crop=self.crop, **how)
+        )
         if self.sheet:
             _save_sheet(next(iter(dataset.splits.values())), self.sheet)
         if self.json:
             print(json.dumps(_summary(dataset), indent=2))
         else:
-            _show(_summary(dataset))
+            _show(_summary(dataset), "boxes" if detection else "chips")
 
 
 def _summary(dataset: Dataset) -> dict[str, Any]:
     splits = {}
     for split, chips in dataset.splits.items():
-        means = chips.images.mean(axis=(1, 2, 3))
-        by_class = {name: means[chips.labels == i] for i, name in enumerate(chips.classes)}
+        labels, means = chips.brightness()
+        by_class = {name: means[labels == i] for i, name in enumerate(chips.classes)}
         present = {name: values for name, values in by_class.items() if len(values)}
         splits[split] = {
             "images": len(chips),
@@ -69,7 +75,7 @@ def _summary(dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def _show(summary: dict[str, Any]) -> None:
+def _show(summary: dict[str, Any], counted: str) -> None:
     from rich import box
     from rich.table import Table
 
@@ -78,7 +84,9 @@ def _show(summary: dict[str, Any]) -> None:
     table = Table(box=box.SIMPLE, show_footer=True)
     table.add_column("class", "total", overflow="fold")
     for name, split in summary["splits"].items():
-        table.add_column(f"{name}\nchips", f"{split['images']:,}", justify="right")
+        table.add_column(
+            f"{name}\n{counted}", f"{sum(split['classes'].values()):,}", justify="right"
+        )
         table.add_column("mean\nof 255", justify="right")
     for name in summary["classes"]:
         cells = [name]
@@ -90,17 +98,20 @@ def _show(summary: dict[str, Any]) -> None:
     console = terminal.console()
     console.print(summary["name"], style="bold")
     console.print(table)
+    if counted == "boxes":
+        images = [f"{split['images']:,} {name}" for name, split in summary["splits"].items()]
+        console.print(f"Images: {', '.join(images)}.")
     for note in summary["notes"]:
         console.print(note, soft_wrap=True)
     if len(summary["splits"]) > 1 and not summary["duplicates"]:
         console.print("No duplicates across splits.")
 
 
-def _save_sheet(chips: Chips, file: Path) -> None:
-    from fbua_jax.data import contact_sheet
+def _save_sheet(images: Chips | Scenes, file: Path) -> None:
+    from fbua_jax.data import Chips, contact_sheet, scene_sheet
 
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        contact_sheet(chips).save(file)
+        (contact_sheet(images) if isinstance(images, Chips) else scene_sheet(images)).save(file)
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error}. Choose another --sheet.") from error

@@ -67,6 +67,10 @@ class Chips:
         content.update(self.images.data)
         return content.hexdigest()
 
+    def brightness(self) -> tuple[NDArray, NDArray]:
+        """Each chip's label and mean."""
+        return self.labels, self.images.mean(axis=(1, 2, 3))
+
     def take(self, indices: ArrayLike | slice) -> "Chips":
         """The chips picked by positions, a mask or a slice."""
         picked = indices if isinstance(indices, slice) else np.asarray(indices).tolist()
@@ -88,28 +92,6 @@ class Chips:
         for label in np.unique(self.labels):
             positions[label] = find_class(self.classes[label], classes)
         return replace(self, labels=positions[self.labels], classes=tuple(classes))
-
-
-@dataclass(frozen=True)
-class Dataset:
-    """Splits that share one list of classes."""
-
-    name: str
-    classes: tuple[str, ...]
-    splits: dict[str, Chips]
-    """Some of `train`, `val` and `test`, or `all` alone."""
-    notes: tuple[str, ...] = ()
-    """What the user should know: files left out, duplicates, scaling."""
-    duplicates: tuple[tuple[str, str], ...] = ()
-    """Pairs of ids: a chip, and its copy in a later split."""
-
-    def split(self, name: str) -> Chips:
-        if name not in self.splits:
-            raise InputError(
-                f"'{self.name}' has no {name} split, only: {', '.join(self.splits)}. "
-                "Lay the chips out as train/<class>/ and test/<class>/."
-            )
-        return self.splits[name]
 
 
 def hold_out(chips: Chips, share: float = 0.15) -> tuple[Chips, Chips]:

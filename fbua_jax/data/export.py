@@ -9,14 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from fbua_jax.data.chips import Chips, Dataset
+from fbua_jax.data.chips import Chips
+from fbua_jax.data.dataset import Dataset
 from fbua_jax.data.layout import SPLITS
+from fbua_jax.data.scenes import Scenes
 from fbua_jax.errors import InputError
 
 GAP = 4  # pixels between the chips of a sheet
 
 
-def write_folders(dataset: Dataset, path: str | os.PathLike[str]) -> None:
+def write_folders(dataset: Dataset[Chips], path: str | os.PathLike[str]) -> None:
     """Write `<split>/<class>/<id>.png` in 8 bits.
 
     An earlier copy with the same file names is replaced. A split's folder that holds any other
@@ -73,6 +75,18 @@ def contact_sheet(chips: Chips, per_class: int = 10) -> Image.Image:
         rows = np.random.default_rng(label).permutation(np.flatnonzero(chips.labels == label))
         for column, row in enumerate(sorted(rows[:columns])):
             sheet.paste(_picture(chips.images[row]), (left + column * step, top))
+    return sheet
+
+
+def scene_sheet(scenes: Scenes, side: int = 256, columns: int = 6) -> Image.Image:
+    """Evenly spaced scenes, with their boxes."""
+    shown, step = scenes.sample(4 * columns).items, side + GAP
+    sheet = Image.new("RGB", (columns * step, -(-len(shown) // columns) * step), "white")
+    for place, scene in enumerate(scene.fitted(side) for scene in shown):
+        picture = _picture(scene.image[..., None]).convert("RGB")
+        for box in scene.boxes:
+            ImageDraw.Draw(picture).rectangle(box[:4].tolist(), outline="lime")
+        sheet.paste(picture, (place % columns * step, place // columns * step))
     return sheet
 
 

@@ -1,7 +1,8 @@
 """Finding the files under a folder."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
@@ -18,6 +19,10 @@ def is_image(file: PurePosixPath | Path) -> bool:
 def is_phoenix(file: PurePosixPath | Path) -> bool:
     """MSTAR's raw chips have three digits for an extension."""
     return re.fullmatch(r"\.\d{3}", file.suffix) is not None
+
+
+def root_of(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises on "~typo")
 
 
 def list_files(root: Path) -> list[PurePosixPath]:
@@ -51,3 +56,10 @@ def _walk(folder: Path, parts: tuple[str, ...], above: tuple[Path, ...]) -> Iter
 
 def _natural_order(entry: Path) -> tuple[str, str]:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), entry.name), entry.name
+
+
+def few(items: Iterable[object], limit: int = 10) -> str:
+    """The first few distinct items, for a message."""
+    names = list(dict.fromkeys(map(str, items)))
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join("the top folder" if name == "." else name for name in names[:limit]) + rest

@@ -1,14 +1,15 @@
 """Deciding which files are read, as which class and in which split."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from fbua_jax.data.files import IMAGE_SUFFIXES, is_image, is_phoenix, list_files
+from fbua_jax.data.detection import holds_boxes
+from fbua_jax.data.files import IMAGE_SUFFIXES, few, is_image, is_phoenix, list_files
 from fbua_jax.data.names import MSTAR_CLASSES, STANDARD_SERIALS, class_key, find_class
 from fbua_jax.data.places import Place, locate
-from fbua_jax.errors import InputError
+from fbua_jax.errors import InputError, require
 
 SPLITS = ("train", "val", "test", "all")
 SPLIT_BY_DEPRESSION: dict[int | None, str] = {17: "train", 15: "test"}
@@ -27,8 +28,11 @@ class Layout:
 def survey(root: Path, classes: Sequence[str] | None) -> Layout:
     """Work out the layout from names and Phoenix headers, without decoding any image."""
     files = list_files(root)
+    require(
+        not holds_boxes(files),
+        f"{root} looks like detection data (images with box labels), not class folders. {EXPECTED}",
+    )
     chips, notes = _group_chips(root, files)
-    _refuse_detection(root, files, chips)
     asked = {class_key(name) for name in classes or ()}
 
     def leave_out(
@@ -39,7 +43,7 @@ def survey(root: Path, classes: Sequence[str] | None) -> Layout:
         gone = {place: chips.pop(place) for place in list(chips) if unwanted(place)}
         if gone:
             count = sum(map(len, gone.values()))
-            notes.append(f"Left out {count:,} {reason}: {_few(map(describe, gone))}.")
+            notes.append(f"Left out {count:,} {reason}: {few(map(describe, gone))}.")
         if not chips:
             raise InputError(f"{root} has no chips to read. {' '.join([*notes, EXPECTED])}")
 
@@ -75,7 +79,7 @@ def survey(root: Path, classes: Sequence[str] | None) -> Layout:
     splits = {split: rows for split, rows in splits.items() if rows}
     for split, rows in splits.items():
         if absent := set(range(len(names))) - {label for _, label in rows}:
-            notes.append(f"The {split} split has no {_few(names[i] for i in sorted(absent))}.")
+            notes.append(f"The {split} split has no {few(names[i] for i in sorted(absent))}.")
     return Layout(names, splits, tuple(notes))
 
 
@@ -93,25 +97,8 @@ def _group_chips(
             chips[locate(root, file)].append(file)
         elif file.suffix.lower() not in IGNORED_SUFFIXES:
             others[f"not {', '.join(IMAGE_SUFFIXES)} or raw MSTAR"].append(file)
-    notes = [
-        f"Left out {len(gone):,} that are {why}: {_few(gone)}." for why, gone in others.items()
-    ]
+    notes = [f"Left out {len(gone):,} that are {why}: {few(gone)}." for why, gone in others.items()]
     return dict(chips), notes
-
-
-def _refuse_detection(root: Path, files: list[PurePosixPath], places: Collection[Place]) -> None:
-    """Without this check, YOLO's images/ or VOC's JPEGImages/ would pass for a class."""
-    keys = {class_key(place.name) for place in places}
-    images = {file.stem for file in files if is_image(file)}
-    boxes = [file for file in files if file.suffix in (".txt", ".xml") and file.stem in images]
-    folders = {part.casefold() for file in boxes for part in file.parts}
-    if keys & {"images", "jpegimages"} or (
-        boxes and (len(keys) == 1 or folders & {"labels", "annotations"})
-    ):
-        raise InputError(
-            f"{root} looks like detection data (images with box labels), not class folders. "
-            + EXPECTED
-        )
 
 
 def _in_all_folder(place: Place) -> bool:
@@ -132,7 +119,7 @@ def _assign_splits(root: Path, places: Collection[Place], notes: list[str]) -> d
         depths = {len(place.folder.parts) for place in places}
         if len(folders) > 1 or len(depths) > 1:
             raise InputError(
-                f"Cannot tell which of {_few(place.folder for place in strays)} in {root} is "
+                f"Cannot tell which of {few(place.folder for place in strays)} in {root} is "
                 "held out from training. Put the held-out class folders in test/."
             )
         notes.append(f"Read {folders.pop()} as the test split.")
@@ -154,7 +141,7 @@ def _variants(
             else:
                 stand_ins.append(place)
     if stand_ins:
-        notes.append(f"Kept for want of the standard vehicle: {_few(map(_vehicle, stand_ins))}.")
+        notes.append(f"Kept for want of the standard vehicle: {few(map(_vehicle, stand_ins))}.")
     return variants
 
 
@@ -175,7 +162,7 @@ def _name_classes(
     found = sorted(spelling.values())
     if asked is None:
         if all(map(str.isdecimal, found)) and found != sorted(found, key=int):
-            notes.append(f"Classes are sorted as text ({_few(found)}); --classes sets the order.")
+            notes.append(f"Classes are sorted as text ({few(found)}); --classes sets the order.")
         return tuple(found)
     keys = set(map(class_key, asked))
     if not asked or len(keys) < len(asked):
@@ -206,10 +193,3 @@ def _refuse_ambiguity(root: Path, places: Collection[Place], split_of: dict[Plac
                     f"{root} holds both {first.folder} and {place.folder}, so it is unclear "
                     f"{doubt}. {EXPECTED} Rearrange the folders, or give a subfolder."
                 )
-
-
-def _few(items: Iterable[object], limit: int = 10) -> str:
-    """The first few distinct items, for a message."""
-    names = list(dict.fromkeys(map(str, items)))
-    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join("the top folder" if name == "." else name for name in names[:limit]) + rest

@@ -15,6 +15,11 @@ MAX_PIXELS = 8192 * 8192
 COLOUR_TOLERANCE = 8  # grey levels between channels that compression can explain
 
 
+def check_scale(scale: float | None) -> None:
+    if scale is not None and not 0 < scale < np.inf:
+        raise InputError(f"--scale is the magnitude shown as white, so above 0; got {scale:g}.")
+
+
 def read_pixels(file: Path, scale: float | None) -> tuple[NDArray[np.float32], str]:
     """The whole chip, and a remark on how it was converted (empty for plain 8-bit grey)."""
     if is_phoenix(file):
@@ -27,7 +32,8 @@ def read_pixels(file: Path, scale: float | None) -> tuple[NDArray[np.float32], s
     if values.dtype == np.uint8:
         remark = "are 8-bit, so --scale does not apply to them" if scale else ""
         if values.ndim == 3:
-            if np.ptp(values, axis=2).max() > COLOUR_TOLERANCE:
+            planes = np.ascontiguousarray(values.transpose(2, 0, 1))
+            if np.ptp(planes, axis=0).max() > COLOUR_TOLERANCE:
                 remark = "are in colour and were read as luminance"
             values = np.asarray(Image.fromarray(values).convert("L"))
         return values / np.float32(255), remark
@@ -87,6 +93,6 @@ def _check_size(file: Path, height: int, width: int) -> None:
 
 def _too_large(file: Path) -> InputError:
     return InputError(
-        f"{file} has over {MAX_PIXELS:,} pixels, the limit for a chip. "
-        "Cut it into chips centred on the targets, or remove it."
+        f"{file} has over {MAX_PIXELS:,} pixels, the limit for an image. "
+        "Cut it into smaller ones, or remove it."
     )

@@ -35,6 +35,16 @@ class Place:
     """Folders above the class that have no known meaning."""
 
 
+def _word(part: str) -> str:
+    return re.sub(r"[\s_-]", "", part.casefold())
+
+
+def split_named(part: str) -> str:
+    """`train`, `val` or `test` for a folder's or list's name that means one; otherwise empty."""
+    found = _SPLIT.fullmatch(_word(part))
+    return str(found.lastgroup) if found else ""
+
+
 def locate(root: Path, file: PurePosixPath) -> Place:
     place = _parse(file.parent)
     if not is_phoenix(file):
@@ -51,12 +61,12 @@ def locate(root: Path, file: PurePosixPath) -> Place:
 def _parse(folder: PurePosixPath) -> Place:
     place = Place(folder)
     for depth, part in enumerate(folder.parts, start=1):
-        word = re.sub(r"[\s_-]", "", part.casefold())
+        word = _word(part)
         bare, serial = split_serial(part)
         # In train/test/x.png or train/scene1/x.png, only the last folder can be the class.
         must_be_class = depth == len(folder.parts) and not place.name
-        if (split := _SPLIT.fullmatch(word)) and not (must_be_class and place.split):
-            place = replace(place, split=str(split.lastgroup), split_folder=word)
+        if (split := split_named(part)) and not (must_be_class and place.split):
+            place = replace(place, split=split, split_folder=word)
         elif depression := _DEPRESSION.fullmatch(word):
             # What lies above is the name of a release, unless it is the class (T72/17_DEG/).
             is_class = depth == len(folder.parts) or class_key(place.name) in MSTAR_CLASSES

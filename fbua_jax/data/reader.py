@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fbua_jax.data.chips import Chips, Dataset
+from fbua_jax.data.chips import Chips
+from fbua_jax.data.dataset import MAX_BYTES, Dataset, assemble
+from fbua_jax.data.files import root_of
 from fbua_jax.data.layout import survey
-from fbua_jax.data.pixels import read_pixels
+from fbua_jax.data.pixels import check_scale, read_pixels
 from fbua_jax.errors import InputError
-
-MAX_BYTES = 16 * 2**30
 
 
 def read(
@@ -24,7 +24,7 @@ def read(
     margin: int = 0,
     scale: float | None = None,
     classes: Sequence[str] | None = None,
-) -> Dataset:
+) -> Dataset[Chips]:
     """Read class folders or a tree of MSTAR's public releases.
 
     Args:
@@ -41,9 +41,8 @@ def read(
         raise InputError(
             f"--crop must be 1 or more and the margin 0 or more; got {crop}, {margin}."
         )
-    if scale is not None and not 0 < scale < np.inf:
-        raise InputError(f"--scale is the magnitude shown as white, so above 0; got {scale:g}.")
-    root = Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises on "~typo")
+    check_scale(scale)
+    root = root_of(path)
     layout = survey(root, classes)
     side = crop + 2 * margin
     count = sum(map(len, layout.splits.values()))
@@ -64,14 +63,12 @@ def read(
         labels = np.array([label for _, label in rows], np.int32)
         splits[split] = Chips(images, labels, tuple(str(file) for file, _ in rows), layout.classes)
 
-    notes = [*layout.notes]
-    notes += [f"{n:,} of {count:,} chips {remark}." for remark, n in remarks.items() if remark]
-    if duplicates := _duplicates(splits, slice(margin, margin + crop)):
-        notes.append(
-            f"Duplicates across splits: {len(duplicates):,}, such as {' = '.join(duplicates[0])}. "
-            "They are kept, and flatter any score on the held-out split."
-        )
-    return Dataset(root.resolve().name, layout.classes, splits, tuple(notes), duplicates)
+    centre = slice(margin, margin + crop)
+
+    def contents(chips: Chips) -> list[bytes]:
+        return [hashlib.sha256(image[centre, centre].tobytes()).digest() for image in chips.images]
+
+    return assemble(root.resolve().name, splits, layout.notes, remarks, contents)
 
 
 def _centre(pixels: NDArray[np.float32], crop: int, margin: int, file: Path) -> NDArray[np.float32]:
@@ -86,15 +83,3 @@ def _centre(pixels: NDArray[np.float32], crop: int, margin: int, file: Path) -> 
     side = crop + 2 * margin
     top, left = ((length - side) // 2 for length in pixels.shape)
     return pixels[top : top + side, left : left + side]
-
-
-def _duplicates(splits: dict[str, Chips], centre: slice) -> tuple[tuple[str, str], ...]:
-    """Chips whose crop is also in an earlier split. Pixels are compared, so formats may differ."""
-    earlier: dict[bytes, str] = {}
-    pairs = []
-    for chips in splits.values():
-        crops = [hashlib.sha256(image[centre, centre].tobytes()).digest() for image in chips.images]
-        named = list(zip(crops, chips.ids, strict=True))
-        pairs += [(earlier[crop], name) for crop, name in named if crop in earlier]
-        earlier = dict(named) | earlier
-    return tuple(pairs)

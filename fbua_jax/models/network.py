@@ -13,11 +13,13 @@ from fbua_jax.devices import on_cpu
 from fbua_jax.errors import InputError, require
 from fbua_jax.models.classifiers import CLASSIFIERS, SMALLEST_INPUT
 from fbua_jax.models.layers import FOLDABLE, affine
+from fbua_jax.models.yolo import YoloV3
 from fbua_jax.plugins import accepts, fingerprint, resolve
-from fbua_jax.settings import MAX_SIZE, Preprocessing
+from fbua_jax.settings import CELL, MAX_SIZE, Preprocessing, check_scene_size
 from fbua_jax.threat import resize
 from fbua_jax.types import Images, Mode, Model, Output
 
+BUILT_IN = {**CLASSIFIERS, "yolov3": YoloV3}
 _CACHED_PIXELS = 8 * 88**2  # so many pixels' activations stay in a CPU's cache
 
 
@@ -28,21 +30,26 @@ class Network:
     size: int  # of the module's input; crops are enlarged to it
     preprocessing: Preprocessing
     tuned: bool
+    options: tuple[tuple[str, Any], ...] = ()  # what the module was given beside its classes
     frozen: bool = False
 
     def __call__(self, variables: Any, images: Images) -> Output:
         mode = Mode(tuned=self.tuned)
-        logits: Any = self.module.apply(variables, self._prepare(images), mode)
-        return Output(logits, tuple(mode.features))
+        return _output(self.module.apply(variables, self._prepare(images), mode), mode)
+
+    @property
+    def detects(self) -> bool:
+        """A detector's module says so, and returns a whole `Output` in place of logits."""
+        return getattr(self.module, "detects", False)
 
     def train(self, variables: Any, images: Images, **how: Any) -> tuple[Output, Any]:
         """Run with batch statistics and dropout. Also returns the new running statistics."""
         mode = Mode(train=True, tuned=self.tuned, **how)
         rngs = {"dropout": mode.keys[0]}  # for Linen's own Dropout, in a user's model
-        logits, statistics = self.module.apply(
+        answer, statistics = self.module.apply(
             variables, self._prepare(images), mode, rngs=rngs, mutable=["batch_stats"]
         )
-        return Output(logits, tuple(mode.features)), statistics
+        return _output(answer, mode), statistics
 
     def init(self, key: PRNGKeyArray) -> Any:
         return self.module.init(key, self.blank(), Mode(tuned=False))
@@ -69,11 +76,23 @@ class Network:
 
     def _prepare(self, images: Images) -> Images:
         crop, mean, std = self.preprocessing.crop, self.preprocessing.mean, self.preprocessing.std
+        if self.detects:
+            require(
+                images.shape[3:] == (1,) and not any(n % CELL for n in images.shape[1:3]),
+                f"A detector takes images [n, height, width, 1] whose sides are multiples of "
+                f"{CELL}; got {list(images.shape)}.",
+            )
+            return (images - mean) / std
         require(
             images.shape[1:] in {(crop, crop, 1), (self.size, self.size, 1)},
             f"This model takes images of shape [n, {crop}, {crop}, 1]; got {list(images.shape)}.",
         )
         return (resize(images, self.size) - mean) / std
+
+
+def _output(answer: Any, mode: Mode) -> Output:
+    output = answer if isinstance(answer, Output) else Output(answer)
+    return output._replace(features=tuple(mode.features))
 
 
 def build(
@@ -82,20 +101,26 @@ def build(
     size: int,
     preprocessing: Preprocessing | None = None,
     tuned: bool | None = None,
+    **options: Any,
 ) -> Network:
     smallest = SMALLEST_INPUT.get(name, 1)
     require(
         smallest <= size <= MAX_SIZE,
         f"{name} takes inputs of {smallest} to {MAX_SIZE} px; got {size}.",
     )
-    require(num_classes > 1, f"A classifier needs 2 classes or more; got {num_classes}.")
-    module = resolve("model", name, CLASSIFIERS)(num_classes)
+    module = resolve("model", name, BUILT_IN)(num_classes, **options)
     require(
         isinstance(module, nn.Module) and accepts(module.__call__, 2),
         f"{name}(num_classes) must return a Linen module with `__call__(self, x, mode)`.",
     )
     preprocessing = preprocessing or Preprocessing(crop=size)
-    return Network(name, module, size, preprocessing, on_cpu() if tuned is None else tuned)
+    tuned = on_cpu() if tuned is None else tuned
+    network = Network(name, module, size, preprocessing, tuned, tuple(options.items()))
+    if network.detects:
+        check_scene_size(size)
+    else:
+        require(num_classes > 1, f"A classifier needs 2 classes or more; got {num_classes}.")
+    return network
 
 
 def network_of(model: Model) -> Network:
@@ -112,13 +137,14 @@ def create(
     *,
     preprocessing: Preprocessing | None = None,
     tuned: bool | None = None,
+    **options: Any,
 ) -> Model:
-    """A new, untrained classifier.
+    """A new, untrained model. `options`, such as YOLOv3's `width`, go to its module.
 
     `name` is a built-in or `package.module:name`. Pass `tuned=False` for plain `lax` layers, which
     are slow on a CPU but allow forward-mode differentiation.
     """
-    network = build(name, num_classes, size, preprocessing, tuned)
+    network = build(name, num_classes, size, preprocessing, tuned, **options)
     return network.bind(_init(network, key), tuple(map(str, range(num_classes))))
 
 

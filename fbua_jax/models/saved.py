@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import jax
@@ -12,8 +12,7 @@ import numpy as np
 from fbua_jax.checkpoints import load_tree, save_tree
 from fbua_jax.errors import InputError, require, require_readable_format
 from fbua_jax.files import read_json, write_json
-from fbua_jax.models.classifiers import CLASSIFIERS
-from fbua_jax.models.network import Network, build, freeze, network_of
+from fbua_jax.models.network import BUILT_IN, Network, build, freeze, network_of
 from fbua_jax.settings import Preprocessing
 from fbua_jax.types import Model
 
@@ -31,15 +30,17 @@ class Card:
     preprocessing: Preprocessing
     weights: str  # named by content, so replacing the card replaces the model in one step
     training: dict
+    options: dict = field(default_factory=dict)
 
     def network(self, allow: Collection[str] = (), tuned: bool | None = None) -> Network:
         require(
-            self.architecture in {*CLASSIFIERS, *allow},
+            self.architecture in {*BUILT_IN, *allow},
             f"This model was made by the code in {self.architecture}, and opening a model never "
             f"runs code unasked. If you trust it, pass --allow {self.architecture} "
             "(in Python, `allow=`).",
         )
-        return build(self.architecture, len(self.classes), self.size, self.preprocessing, tuned)
+        shape = len(self.classes), self.size, self.preprocessing
+        return build(self.architecture, *shape, tuned, **self.options)
 
 
 def save(model: Model, folder: str | os.PathLike[str], training: dict | None = None) -> None:
@@ -50,8 +51,8 @@ def save(model: Model, folder: str | os.PathLike[str], training: dict | None = N
         content.update(np.asarray(leaf).tobytes())
     weights = f"weights-{content.hexdigest()[:16]}"
     save_tree(Path(folder, weights), model.variables)
-    size, preprocessing = network.size, network.preprocessing
-    card = Card(network.architecture, model.classes, size, preprocessing, weights, training or {})
+    shape = model.classes, network.size, network.preprocessing
+    card = Card(network.architecture, *shape, weights, training or {}, dict(network.options))
     write_json(Path(folder, CARD), {"format": FORMAT, **asdict(card)})
 
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from fbua_jax.metrics import Rate
+from fbua_jax.report.results import Row
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,21 @@ class Report:
     headline: Sequence[Table]  # also printed in the terminal
     sections: Sequence[Section]
     notes: Sequence[str]
+
+
+class Finding(NamedTuple):
+    """What one study adds to `results.csv` and to the page."""
+
+    rows: list[Row]
+    blocks: list[Block]
+
+
+def beside(rate: Rate | None, paper: float | None = None) -> Cell:
+    """A rate in percent, with the published one in brackets."""
+    if rate is None:
+        return Cell("–")
+    return Cell(f"{100 * rate.value:.1f}", "" if paper is None else f"({paper:.1f})", rate.value)
+
+
+def interval(rate: Rate) -> str:
+    return f"{100 * rate.low:.1f}–{100 * rate.high:.1f}"

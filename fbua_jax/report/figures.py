@@ -1,10 +1,11 @@
-"""Three kinds of figure: matrices, grids of pictures, and curves with bands."""
+"""The kinds of figure: matrices, grids of pictures or scenes, and curves with bands."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 _LETTER = 0.065  # inches, at the report's font size
 
@@ -22,6 +23,12 @@ class Picture(NamedTuple):
     high: float
     caption: str = ""
     colours: str = "gray"
+
+
+class Boxed(NamedTuple):
+    pixels: np.ndarray  # [height, width], in [0, 1]
+    truth: np.ndarray  # [boxes, 4]
+    found: np.ndarray
 
 
 class Curve(NamedTuple):
@@ -90,13 +97,39 @@ def pictures(rows: Mapping[str, Sequence[Picture]]) -> Figure:
     return figure
 
 
-def curves(named: Mapping[str, Curve], x_label: str, y_label: str) -> Figure:
+def scenes(columns: Mapping[str, Sequence[Boxed]]) -> Figure:
+    """The same scenes in each column, under its name."""
+    shapes = [boxed.pixels.shape for boxed in next(iter(columns.values()))]
+    heights = [2 * height / max(height, width) for height, width in shapes]
+    figure = Figure((2.05 * len(columns), sum(heights) + 0.5), layout="constrained")
+    grid = figure.add_gridspec(len(heights), len(columns), height_ratios=heights)
+    for column, (name, shown) in enumerate(columns.items()):
+        for row, (pixels, truth, found) in enumerate(shown):
+            axes = figure.add_subplot(grid[row, column], title="" if row else name)
+            axes.imshow(pixels, "gray", vmin=0, vmax=1, extent=(0, pixels.shape[1], len(pixels), 0))
+            for boxes, colour, margin in (truth, "#35d461", 1.5), (found, "#ff8c1a", 0):
+                for box in boxes + margin * np.array([-1, -1, 1, 1]):
+                    outline = Rectangle(box[:2], *(box[2:] - box[:2]), fill=False, lw=0.7)
+                    axes.add_artist(outline).set(color=colour, in_layout=False)
+            axes.set_axis_off()
+    return figure
+
+
+def curves(
+    named: Mapping[str, Curve], x_label: str, y_label: str, log: bool = False, dense: bool = False
+) -> Figure:
+    """`dense` curves have too many points to mark each."""
     figure = Figure((7, 3.4), layout="constrained")
     axes = figure.add_subplot(xlabel=x_label, ylabel=y_label, ylim=(0, 100))
     lines = []
     for curve in named.values():
-        lines += axes.plot(curve.x, curve.y, ".--" if curve.dashed else "o-", markersize=4)
+        style = ".--" if curve.dashed else "o-"
+        lines += axes.plot(curve.x, curve.y, style[dense:], markersize=4, clip_on=False)
         axes.fill_between(curve.x, curve.low, curve.high, color=lines[-1].get_color(), alpha=0.15)
-    axes.set_xticks(sorted({x for curve in named.values() for x in curve.x}))
+    if log:
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+    elif not dense:
+        axes.set_xticks(sorted({x for curve in named.values() for x in curve.x}))
     figure.legend(lines, list(named), loc="outside right upper", frameon=False)
     return figure

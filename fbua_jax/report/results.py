@@ -7,12 +7,15 @@ from dataclasses import astuple, dataclass, fields
 
 from fbua_jax.metrics import Rate
 
+CLEAN = "none"  # the attack of unchanged images
+FAILED = "never moved"  # the condition of an attack that left its start as it was
+
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
     study: str
     dataset: str
-    attack: str = "none"
+    attack: str = CLEAN
     substitute: str = ""
     victim: str = ""
     defence: str = ""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+import optax
 
 from fbua_jax import attacks, metrics
 from fbua_jax.data.names import find_class
@@ -24,9 +25,11 @@ class Aim:
     target: str | None = None
     move: Classes = ()
 
-    def build(self, threat: Threat, classes: Classes) -> Attack:
+    def build(self, threat: Threat, classes: Classes, detector: bool = False) -> Attack:
         if is_plugin(self.attack):
             return attacks.named(self.attack, threat)
+        if detector:
+            return attacks.df_uap(threat, optax.adam(threat.eps / 8))
         return _built_in(self, threat.norm, classes)
 
     def labels(self, classes: Classes) -> tuple[int | None, list[int]]:

@@ -1,6 +1,6 @@
 """The job that crafts a perturbation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fbua_jax import attacks, evaluate, perturbations
-from fbua_jax.craft import count_steps, craft
+from fbua_jax.craft import count_steps, craft, craft_on_scenes
 from fbua_jax.data import Chips
 from fbua_jax.errors import require
 from fbua_jax.perturbations import Perturbation
@@ -16,6 +16,7 @@ from fbua_jax.plugins import is_plugin
 from fbua_jax.settings import Crafting, show_eps
 from fbua_jax.store import Job, Store
 from fbua_jax.studies.aim import Aim
+from fbua_jax.studies.choices import file_name
 from fbua_jax.studies.sources import Source
 from fbua_jax.studies.subjects import Subject
 from fbua_jax.threat import Threat
@@ -36,13 +37,14 @@ def crafting_job(
     seed: int,
     side: int,
 ) -> Job:
-    """Craft on the training chips of `source`. Nothing else is read."""
+    """Craft on the training images of `source`. Nothing else is read."""
     classes, names = team[0].classes, [subject.name for subject in team]
     require(
         all(subject.classes == classes for subject in team),
         f"Models crafted on together need the same classes in the same order: {', '.join(names)}.",
     )
-    attack = aim.build(threat, classes)
+    detects = team[0].network.detects
+    attack = aim.build(threat, classes, detects)
     meta = {
         "eps": threat.eps,
         "norm": threat.norm,
@@ -55,8 +57,12 @@ def crafting_job(
 
     def make(folder: Path, progress: Progress) -> None:
         model = tuple(subject.model for subject in team) if team[1:] else team[0].model
-        chips = labelled_for(team[0], source, source.train.load())
-        made = craft(attack, model, chips, threat, crafting, seed, side, progress)
+        if detects:
+            scenes = source.train.load().relabelled(classes)
+            made = craft_on_scenes(attack, model, scenes, threat, crafting, seed, progress)
+        else:
+            chips = labelled_for(team[0], source, source.train.load())
+            made = craft(attack, model, chips, threat, crafting, seed, side, progress)
         outcome = {
             "steps": made.steps,
             "moved": made.moved,
@@ -70,7 +76,7 @@ def crafting_job(
         "crafting": crafting,
         "side": side,
         "data": source.train.digest,
-        "version": _version(aim.attack, threat, team[0], side),
+        "version": attack_version(aim.attack, threat, team[0], side),
     }
     chips = min(crafting.chips or source.train.size, source.train.size)
     seen = count_steps(attack, crafting, chips) * crafting.batch
@@ -90,6 +96,18 @@ def crafted(job: Job, store: Store) -> Perturbation:
     return perturbations.load(store.run(job) / _FILE)
 
 
+def as_files(jobs: Iterable[Job], store: Store) -> dict[str, bytes]:
+    """What a study puts under `perturbations/`."""
+    files = {}
+    for made in (crafted(job, store) for job in jobs):
+        meta = made.meta
+        parts = meta["attack"], *meta["substitutes"], meta["norm"], show_eps(meta["eps"])
+        if meta["moved"]:
+            name = file_name(*parts, f"seed{meta['seed']}")
+            files[f"perturbations/{name}.npz"] = perturbations.encode(made)
+    return files
+
+
 def has_labels_for(subject: Subject, source: Source) -> bool:
     """A simulated chip has no true label for a model of other classes."""
     return not source.simulated or set(subject.classes) == set(source.classes)
@@ -105,7 +123,7 @@ def labelled_for(subject: Subject, source: Source, chips: Chips) -> Chips:
 
 
 @lru_cache(maxsize=64)
-def _version(attack: str, threat: Threat, subject: Subject, side: int) -> str:
+def attack_version(attack: str, threat: Threat, subject: Subject, side: int) -> str:
     if not is_plugin(attack):
         return str(attacks.VERSION)
     outline = subject.network.bind(subject.network.shapes(), subject.classes)

@@ -32,10 +32,8 @@ def describe(jobs: Iterable[Job], store: Store) -> str:
 def _seconds_per_pass(network: models.Network) -> float:
     blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), network.shapes())
     model = models.freeze(network.bind(blank, ()))
-    predict, images = (
-        evaluate.predictor(model),
-        np.asarray(network.blank(evaluate.call_size(model))),
-    )
+    predict = evaluate.predictor(model)
+    images = np.asarray(network.blank(evaluate.call_size(model)))
     predict(images)
     began = time.perf_counter()
     predict(images)

@@ -8,9 +8,14 @@ from filelock import FileLock
 
 from fbua_jax.devices import is_leader
 from fbua_jax.errors import InputError, require, require_readable_format
-from fbua_jax.files import read_json, write_file, write_json
+from fbua_jax.files import files_under, read_json, write_file, write_json
+from fbua_jax.models.saved import CARD, read_card
+from fbua_jax.report import page, terminal
+from fbua_jax.report.blocks import Report
+from fbua_jax.report.results import Row, to_csv
 
 FORMAT = 1
+STUDY_FILES = "results.csv", "predictions.npz", "report.html"
 _LIST = ".fbua.json"
 
 
@@ -42,6 +47,26 @@ def publish(out: Path, files: Mapping[str, bytes | str], sweep: tuple[str, ...] 
         for name in stale:
             _remove(out, Path(name))
         write_json(out / _LIST, {"format": FORMAT, "files": sorted(ours - stale)})
+
+
+def publish_report(
+    out: Path,
+    report: Report,
+    rows: Iterable[Row],
+    files: Mapping[str, bytes | str],
+    sweep: tuple[str, ...] = (),
+) -> None:
+    """Write a study's files, and show the head of its report."""
+    every = {"results.csv": to_csv(rows), **files, **page.render(report)}
+    publish(out, every, ("figures/", "tables/", *sweep))
+    terminal.show(report)
+    print(f"Report: {out / 'report.html'}")
+
+
+def model_files(folder: Path) -> dict[str, bytes | str]:
+    """The card comes after its weights, so a folder is a whole model at every moment."""
+    paths = [*files_under(folder / read_card(folder).weights), folder / CARD]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def _written(file: Path) -> set[str]:

@@ -15,7 +15,19 @@ from fbua_jax.devices import is_leader
 from fbua_jax.report import terminal
 from fbua_jax.store import Job, Store
 
-_KINDS = ("simulate", "copy", "train", "test", "measure", "choose", "craft", "score", "probe")
+_KINDS = (
+    "simulate",
+    "copy",
+    "train",
+    "test",
+    "measure",
+    "choose",
+    "craft",
+    "attack",
+    "tune",
+    "score",
+    "probe",
+)
 _LOG_SECONDS = 30
 _MAX_SIDE_BY_SIDE = 4  # bounds memory: each job holds a model in training
 

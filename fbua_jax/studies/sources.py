@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from fbua_jax import data, simulate
 from fbua_jax.data import Chips, Dataset
+from fbua_jax.data.dataset import Images
 from fbua_jax.errors import require
 from fbua_jax.plugins import is_plugin, resolve
 from fbua_jax.presets import MARGIN
@@ -23,26 +24,26 @@ _SIMULATED_CHIPS = 2160
 
 
 @dataclass(frozen=True)
-class Split:
-    """Chips that jobs can depend on. Simulated ones are not made until a job needs them."""
+class Split(Generic[Images]):
+    """Images that jobs can depend on. Simulated chips are not made until a job needs them."""
 
-    load: Callable[[], Chips]
+    load: Callable[[], Images]
     size: int
     digest: str | int  # with `needs`, it fixes the content: a hash, or the side of simulated chips
     needs: tuple[Job, ...] = ()
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(Generic[Images]):
     name: str
     classes: tuple[str, ...]
     preprocessing: Preprocessing
-    train: Split  # with a margin around the crop, for random crops
-    test: Split
+    train: Split[Images]  # chips have a margin around the crop, for random crops
+    test: Split[Images]
     simulated: bool = False
     notes: tuple[str, ...] = ()
 
-    def overlaps(self, other: "Source") -> bool:
+    def overlaps(self: "Source[Chips]", other: "Source[Chips]") -> bool:
         """Whether a chip of this source is among the other's training chips."""
         if self.simulated or other.simulated:
             return self.name == other.name
@@ -70,7 +71,7 @@ def open_source(
     store: Store,
     classes: Sequence[str] | None = None,
     validation: bool = False,
-) -> Source:
+) -> Source[Chips]:
     """With `validation`, the test split is left alone and validation chips take its place."""
     require(spec, "The data's path is empty. Is a shell variable unset?")
     crop, world = preprocessing.crop, simulated_world(spec)
@@ -86,32 +87,46 @@ def open_source(
     else:
         scale = preprocessing.scale
         dataset = data.read(spec, crop=crop, margin=MARGIN, scale=scale, classes=classes or None)
-    training, held, notes = _two_splits(dataset, validation)
-    train, test = _in_memory(training), _in_memory(held.cropped(crop))
+    training, held, notes = two_splits(dataset, validation, data.hold_out)
+    train, test = in_memory(training), in_memory(held.cropped(crop))
     return Source(dataset.name, dataset.classes, preprocessing, train, test, notes=notes)
 
 
-def _in_memory(chips: Chips) -> Split:
-    return Split(lambda: chips, len(chips), chips.digest)
+def in_memory(images: Images) -> Split[Images]:
+    return Split(lambda: images, len(images), images.digest)
 
 
-def _two_splits(dataset: Dataset, validation: bool) -> tuple[Chips, Chips, tuple[str, ...]]:
+def two_splits(
+    dataset: Dataset[Images], validation: bool, hold_out: Callable[[Images], tuple[Images, Images]]
+) -> tuple[Images, Images, tuple[str, ...]]:
+    """What to train on, what to score on, and notes."""
     training = dataset.splits["all"] if "all" in dataset.splits else dataset.split("train")
     held, notes = dataset.splits.get("test"), dataset.notes
     if held is None:
-        training, held = data.hold_out(training)
-        notes += (f"'{dataset.name}' has no test split, so {len(held):,} chips stand in for one.",)
+        training, held = hold_out(training)
+        notes += (f"'{dataset.name}' has no test split, so {len(held):,} images stand in for one.",)
     if validation:
         has_own = "val" in dataset.splits
-        training, held = (training, dataset.splits["val"]) if has_own else data.hold_out(training)
-        notes += (f"Scores on '{dataset.name}' are on validation chips, not on its test split.",)
-    require(len(held), f"'{dataset.name}' has too few chips to hold any out. Add a test/ folder.")
+        training, held = (training, dataset.splits["val"]) if has_own else hold_out(training)
+        notes += (f"Scores on '{dataset.name}' are on validation images, not on its test split.",)
+    require(
+        len(held) and len(training),
+        f"'{dataset.name}' has too few images to hold any out. Add a test/ folder.",
+    )
     return training, held, notes
 
 
-def _from_plugin(spec: str, crop: int, classes: Sequence[str] | None) -> Dataset:
+def plugin_dataset(spec: str, kind: type[Images]) -> Dataset[Images]:
     dataset = resolve("data set", spec, {})()
-    require(isinstance(dataset, Dataset), f"{spec}() must return a fbua_jax.data.Dataset.")
+    require(
+        isinstance(dataset, Dataset) and all(isinstance(s, kind) for s in dataset.splits.values()),
+        f"{spec}() must return a fbua_jax.data.Dataset of {kind.__name__}.",
+    )
+    return dataset
+
+
+def _from_plugin(spec: str, crop: int, classes: Sequence[str] | None) -> Dataset:
+    dataset = plugin_dataset(spec, Chips)
     names = tuple(classes or dataset.classes)
     splits = {}
     for name, chips in dataset.splits.items():

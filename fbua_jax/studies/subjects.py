@@ -4,17 +4,20 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from fbua_jax import evaluate, metrics, models, train
+from fbua_jax.augment.scenes import window_side
 from fbua_jax.data.names import find_class
 from fbua_jax.errors import require
 from fbua_jax.files import digest, files_under, write_file
 from fbua_jax.models import Network
 from fbua_jax.models.saved import CARD
-from fbua_jax.settings import Preprocessing, Recipe
+from fbua_jax.plugins import is_plugin
+from fbua_jax.settings import Preprocessing, Recipe, SceneRecipe
 from fbua_jax.store import SCRATCH, Arrays, Job, Store, saving
 from fbua_jax.studies.sources import Source
 from fbua_jax.types import Model, Progress
@@ -53,17 +56,20 @@ class Subject:
 
 
 def trained(
-    name: str, source: Source, recipe: Recipe, size: int, seed: int, store: Store
+    name: str, source: Source, recipe: Recipe, size: int, seed: int, store: Store, **options: Any
 ) -> Subject:
     preprocessing = source.preprocessing
-    network = models.build(name, len(source.classes), size, preprocessing)
+    network = models.build(name, len(source.classes), size, preprocessing, **options)
+    require_kind(network, detector=isinstance(recipe, SceneRecipe))
 
     def make(folder: Path, progress: Progress) -> None:
-        chips = source.train.load()
-        model = models.create(
-            name, jax.random.key(seed), len(chips.classes), size, preprocessing=preprocessing
-        )
-        model = train.train(model, chips, recipe, seed, folder / SCRATCH, progress)
+        images, shape = source.train.load(), (len(source.classes), size)
+        key = jax.random.key(seed)
+        model = models.create(name, key, *shape, preprocessing=preprocessing, **options)
+        if "anchors" in model.variables:
+            require(len(images.boxes), f"The training images of {source.name} hold no boxes.")
+            model = models.with_anchors(model, images.boxes[:, 2:4] - images.boxes[:, :2])
+        model = train.train(model, images, recipe, seed, folder / SCRATCH, progress)
         models.save(model, folder, {"data": source.name, "seed": seed, **asdict(recipe)})
 
     settings = {
@@ -75,17 +81,37 @@ def trained(
         "data": [source.name, source.train.digest],
         "recipe": recipe,
         "seed": seed,
+        **options,
     }
-    passes = {network: _TRAINING_PASSES * recipe.epochs * source.train.size}
-    label = f"{name} on {source.name}"
-    job = Job("train", label, settings, make, source.train.needs, passes, solitary=True)
-    return Subject(name, network, source.classes, job, store, source.name, _defence(asdict(recipe)))
+    passes = training_passes(network, recipe, source.train.size)
+    label, needs = f"{name} on {source.name}", source.train.needs
+    job = Job("train", label, settings, make, needs, passes, solitary=not network.detects)
+    defence = _defence(network, asdict(recipe))
+    return Subject(name, network, source.classes, job, store, source.name, defence)
 
 
-def saved(folder: str, allow: Collection[str], store: Store) -> Subject:
+def training_passes(network: Network, recipe: Recipe, images: int) -> dict[Network, float]:
+    share = (window_side(network.size) / network.size) ** 2 if network.detects else 1
+    return {network: _TRAINING_PASSES * recipe.epochs * images * share}
+
+
+def is_folder(name: str) -> bool:
+    """Whether a model is named by its folder, not its architecture."""
+    return name not in models.BUILT_IN and not is_plugin(name) and Path(name).exists()
+
+
+def require_kind(network: Network, detector: bool) -> None:
+    found, needed = ("classifier", "detector") if detector else ("detector", "classifier")
+    require(
+        network.detects == detector, f"{network.architecture} is a {found}; this needs a {needed}."
+    )
+
+
+def saved(folder: str, allow: Collection[str], store: Store, detector: bool = False) -> Subject:
     """A model of the user's. The store takes a copy, so later edits to the folder are noticed."""
     card = models.read_card(folder)
     network, root = card.network(allow), Path(folder)
+    require_kind(network, detector)
     require((root / card.weights).is_dir(), f"{folder} lacks its weights, {card.weights}/.")
     files = [root / CARD, *files_under(root / card.weights)]
 
@@ -99,15 +125,16 @@ def saved(folder: str, allow: Collection[str], store: Store) -> Subject:
     name = root.resolve().name
     job = Job("copy", name, settings, make)
     trained_on = str(card.training.get("data", "unknown data"))
-    return Subject(name, network, card.classes, job, store, trained_on, _defence(card.training))
+    defence = _defence(network, card.training)
+    return Subject(name, network, card.classes, job, store, trained_on, defence)
 
 
 def require_same_pixels(subject: Subject, preprocessing: Preprocessing) -> None:
-    for option in "crop", "scale":
+    for option, flag in ("crop", "size" if subject.network.detects else "crop"), ("scale", "scale"):
         own, asked = (getattr(p, option) for p in (subject.network.preprocessing, preprocessing))
         require(
             own == asked,
-            f"{subject.name} was trained with --{option} {own}, but this run uses {asked}.",
+            f"{subject.name} was trained with --{flag} {own}, but this run uses {asked}.",
         )
 
 
@@ -137,8 +164,10 @@ def accuracy_warning(name: str, accuracy: float, classes: int) -> str | None:
 
 
 def _code(network: Network) -> str:
-    return "" if network.architecture in models.CLASSIFIERS else network.fingerprint()
+    return "" if network.architecture in models.BUILT_IN else network.fingerprint()
 
 
-def _defence(training: dict) -> str:
-    return "brightness" if training.get("brightness") else ""
+def _defence(network: Network, training: dict) -> str:
+    """A detector's usual recipe has a random gain, so there it is no defence."""
+    brightness = "brightness" if training.get("brightness") and not network.detects else ""
+    return str(training.get("defence", brightness))

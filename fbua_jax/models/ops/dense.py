@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from fbua_jax.models.ops import winograd
 from fbua_jax.models.ops.windows import Padding, Pair, pad, phases, taps, transposed
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
@@ -26,6 +27,8 @@ def convolve(x: Array, kernel: Array, stride: int, padding: int) -> Array:
         return _product(taps(x, (1, 1), stride)[0], kernel[0, 0])
     if x.shape[-1] * 2 <= _LANES:
         return _convolve_narrow(x, kernel, stride, padding)
+    if stride == 1 and winograd.pays(x.shape, kernel.shape, padding):
+        return winograd.convolve(x, kernel, padding)
     return _convolve(x, kernel, (stride, stride), sides)
 
 

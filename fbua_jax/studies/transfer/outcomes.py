@@ -9,20 +9,13 @@ import numpy as np
 from fbua_jax import metrics
 from fbua_jax.data import Chips
 from fbua_jax.metrics import Rate
-from fbua_jax.report.blocks import Block, Cell
-from fbua_jax.report.results import Row
+from fbua_jax.report.blocks import Cell, Finding, beside
+from fbua_jax.report.results import FAILED, Row
 from fbua_jax.store import Job
 from fbua_jax.studies.crafting import crafted
 from fbua_jax.studies.transfer import published
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.trials import Trial
-
-FAILED = "never moved"
-
-
-class Finding(NamedTuple):
-    rows: list[Row]
-    blocks: list[Block]
 
 
 class Study(NamedTuple):
@@ -137,13 +130,3 @@ class Outcomes:
     def seed_range(self, series: Sequence[Trial]) -> str:
         means = [100 * self.mean([trial]).value for trial in series]
         return f"{min(means):.1f}–{max(means):.1f}" if len(means) > 1 else ""
-
-
-def beside(rate: Rate | None, paper: float | None = None) -> Cell:
-    if rate is None:
-        return Cell("–")
-    return Cell(f"{100 * rate.value:.1f}", "" if paper is None else f"({paper:.1f})", rate.value)
-
-
-def interval(rate: Rate) -> str:
-    return f"{100 * rate.low:.1f}–{100 * rate.high:.1f}"

@@ -5,29 +5,22 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from fbua_jax import perturbations
 from fbua_jax.devices import is_leader
 from fbua_jax.files import npz
 from fbua_jax.options import TransferOptions
-from fbua_jax.report import page, terminal
 from fbua_jax.report.blocks import Section
-from fbua_jax.report.results import to_csv
-from fbua_jax.settings import show_eps
 from fbua_jax.studies import dry_run, outputs
-from fbua_jax.studies.crafting import crafted
+from fbua_jax.studies.crafting import as_files
 from fbua_jax.studies.runner import run_jobs
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.sections import STUDIES
 from fbua_jax.studies.transfer.setup import prepare
 from fbua_jax.studies.transfer.summary import summarise
-from fbua_jax.studies.transfer.trials import file_name
-
-_FILES = "results.csv", "predictions.npz", "subset.txt", "report.html"
 
 
 def run(options: TransferOptions, side_by_side: bool = False) -> None:
-    outputs.check_free(options.out, _FILES)
+    outputs.check_free(options.out, (*outputs.STUDY_FILES, "subset.txt"))
     plan = Plan(prepare(options))
     # Every figure rests on the models' accuracy, so that table is always made.
     studies = {n: s for n, s in STUDIES.items() if n in ("models", *(options.study or STUDIES))}
@@ -42,17 +35,12 @@ def run(options: TransferOptions, side_by_side: bool = False) -> None:
     findings = {name: study.present(outcomes) for name, study in studies.items()}
     sections = [Section(n, studies[n].title, finding.blocks) for n, finding in findings.items()]
     report = replace(summarise(outcomes, options.preset, "transfer" in studies), sections=sections)
-    files = {
-        "results.csv": to_csv(row for finding in findings.values() for row in finding.rows),
-        **_predictions(outcomes),
-        **_perturbations(plan),
-        **page.render(report),
-    }
+    rows = [row for finding in findings.values() for row in finding.rows]
+    files = {**_predictions(outcomes), **as_files(plan.crafts(), plan.setup.store)}
     # An earlier run's subset.txt is stale, unless it is what --subset points to.
-    sweep = ("figures/", "tables/") if options.subset else ("figures/", "tables/", "subset.txt")
-    outputs.publish(options.out, files, sweep)
-    terminal.show(report)
-    print(f"Report: {options.out / 'report.html'}")
+    outputs.publish_report(
+        options.out, report, rows, files, () if options.subset else ("subset.txt",)
+    )
 
 
 def _predictions(outcomes: Outcomes) -> dict[str, bytes | str]:
@@ -75,15 +63,3 @@ def _predictions(outcomes: Outcomes) -> dict[str, bytes | str]:
         "predictions": np.array(list(outcomes.read.values())),
     }
     return {"predictions.npz": npz(**arrays), "subset.txt": "\n".join(outcomes.chips.ids) + "\n"}
-
-
-def _perturbations(plan: Plan) -> dict[str, bytes]:
-    files = {}
-    for job in plan.crafts():
-        made = crafted(job, plan.setup.store)
-        meta = made.meta
-        parts = meta["attack"], *meta["substitutes"], meta["norm"], show_eps(meta["eps"])
-        if meta["moved"]:
-            name = file_name(*parts, f"seed{meta['seed']}")
-            files[f"perturbations/{name}.npz"] = perturbations.encode(made)
-    return files

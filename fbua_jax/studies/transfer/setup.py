@@ -1,27 +1,25 @@
 """From options to the data, models and attacks of one run. Mistakes are caught here, early."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fbua_jax import attacks, models, perturbations
+from fbua_jax import attacks
 from fbua_jax.errors import InputError, require
 from fbua_jax.options import TransferOptions
 from fbua_jax.perturbations import Perturbation
 from fbua_jax.plugins import is_plugin
 from fbua_jax.presets import PRESETS, Preset
-from fbua_jax.settings import Norm, check_seed, parse_eps, show_eps
+from fbua_jax.settings import Norm
 from fbua_jax.store import Store
-from fbua_jax.studies import subjects
+from fbua_jax.studies import choices, subjects
 from fbua_jax.studies.crafting import has_labels_for
 from fbua_jax.studies.sources import Source, open_source, simulated_world
 from fbua_jax.studies.subjects import Subject
-from fbua_jax.studies.transfer.trials import CLEAN, file_name
 from fbua_jax.threat import Threat
 
 # A victim never starts from the weights that a substitute starts from.
 _SUBSTITUTE_SEED, _VICTIM_SEED = 0, 1
-_ROUNDING = 1 + 1e-3  # a file made at 16/255 may be scored at 0.0627
 
 
 @dataclass(frozen=True)
@@ -44,13 +42,13 @@ class Setup:
 
 
 def prepare(options: TransferOptions) -> Setup:
-    eps = tuple({show_eps(budget): budget for budget in map(parse_eps, options.eps)}.values())
-    require(eps, "--eps needs a budget, such as 16/255.")
+    eps = choices.budgets(options.eps)
     preset = _chosen(PRESETS[options.preset], options, eps[0])
     for name in preset.attacks:
         attacks.named(name, Threat(eps[0], options.norm))
-    _require_distinct("attacks", preset.attacks)
-    files = _files(options, eps, preset)
+    files = choices.files(
+        options.perturbation, eps, options.norm, options.preprocessing.crop, preset.size
+    )
     store = Store(options.store or options.out / "store")
     other_world = f"sim:{0 if simulated_world(options.substitute_data) == 1 else 1}"
     victim_spec = other_world if options.mstar is None else options.mstar
@@ -64,7 +62,7 @@ def prepare(options: TransferOptions) -> Setup:
 
     def cast(names: Sequence[str], source: Source, seed: int, bright: bool) -> dict[str, Subject]:
         def subject(name: str) -> Subject:
-            if name in models.CLASSIFIERS or is_plugin(name) or not Path(name).exists():
+            if not subjects.is_folder(name):
                 recipe = preset.recipe_of(name, source.simulated, options.epochs, bright)
                 size = preset.size_of(name, options.preprocessing.crop)
                 return subjects.trained(name, source, recipe, size, seed, store)
@@ -78,7 +76,7 @@ def prepare(options: TransferOptions) -> Setup:
             return own
 
         found = [subject(name) for name in dict.fromkeys(names)]
-        _require_distinct("models", [subject.name for subject in found])
+        choices.require_distinct("models", [subject.name for subject in found])
         return {subject.name: subject for subject in found}
 
     substitutes = cast(preset.substitutes, substitute_data, _SUBSTITUTE_SEED, False)
@@ -98,18 +96,14 @@ def prepare(options: TransferOptions) -> Setup:
 
 
 def _chosen(preset: Preset, options: TransferOptions, eps: float) -> Preset:
-    only_plugins = all(map(is_plugin, options.attack))
-    names = (*preset.attacks, *options.attack) if only_plugins else options.attack
-    budgets = tuple(parse_eps(text, "--budgets") for text in options.budgets) or preset.budgets
-    others = {budget for budget in budgets if show_eps(budget) != show_eps(eps)}
     return replace(
         preset,
-        attacks=tuple(dict.fromkeys(names)),
+        attacks=choices.attack_names(options.attack, preset.attacks),
         victims=options.victims or preset.victims,
         substitutes=options.substitutes or preset.substitutes,
-        seeds=tuple(dict.fromkeys(map(check_seed, options.seeds))) or preset.seeds,
+        seeds=choices.seeds(options.seeds) or preset.seeds,
         sweep_seeds=None if options.seeds else preset.sweep_seeds,
-        budgets=tuple(sorted({*others, eps})),
+        budgets=choices.sweep(options.budgets, preset.budgets, eps),
     )
 
 
@@ -124,31 +118,6 @@ def _focus(preset: Preset, substitutes: list[str]) -> tuple[tuple[str, str], ...
     return tuple(pairs) or ((preset.attacks[0], substitutes[0]),)
 
 
-def _files(
-    options: TransferOptions, eps: Sequence[float], preset: Preset
-) -> dict[str, Perturbation]:
-    paths, crop = list(dict.fromkeys(options.perturbation)), options.preprocessing.crop
-    _require_distinct("perturbations", [CLEAN, *attacks.CONTROLS, *[path.stem for path in paths]])
-    files = {}
-    for path in paths:
-        delta, meta = perturbations.load(path)
-        used = float(Threat(norm=options.norm).measure(delta))
-        enough = [budget for budget in eps if used <= budget * _ROUNDING]
-        require(
-            enough,
-            f"{path} uses {show_eps(used)} in the {options.norm} norm, more than the budget of "
-            f"{show_eps(max(eps))}. Raise --eps, or check --norm.",
-        )
-        stated = meta.get("preprocessing")
-        made_for = stated.get("crop", len(delta)) if isinstance(stated, dict) else len(delta)
-        require(
-            made_for == crop or len(delta) == preset.size,
-            f"{path} is for chips cropped to {made_for} px, but --crop is {crop}.",
-        )
-        files[path.stem] = Perturbation(delta, meta | {"eps": min(enough)})
-    return files
-
-
 def _pinned(file: Path, data: Source) -> tuple[str, ...]:
     try:
         lines = file.read_text("utf-8-sig").replace("\\", "/").splitlines()
@@ -161,11 +130,3 @@ def _pinned(file: Path, data: Source) -> tuple[str, ...]:
         not unknown, f"--subset {file} names chips not in the test split, such as {unknown[:3]}."
     )
     return ids
-
-
-def _require_distinct(kind: str, names: Iterable[str]) -> None:
-    seen = set()
-    for name in names:
-        stem = file_name(name).casefold()
-        require(stem not in seen, f"Two {kind} would be listed as '{stem}'. Rename one.")
-        seen.add(stem)

@@ -1,6 +1,5 @@
 """A trial is one perturbation, under one condition, scored on every victim."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,9 +9,9 @@ import numpy as np
 from fbua_jax import attacks
 from fbua_jax.evaluate import Change, adding
 from fbua_jax.interference import interfere
+from fbua_jax.report.results import CLEAN
 from fbua_jax.threat import Threat, resize
 
-CLEAN = "none"
 MEAN_REMOVED = "mean removed"
 
 
@@ -64,8 +63,3 @@ def change_of(trial: Trial, delta: np.ndarray) -> Change:
         return (enlarged + interfere(name, delta[None], rows, seed)).clip(0, 1)
 
     return disturbed if name else add
-
-
-def file_name(*parts: str) -> str:
-    """Safe on every file system."""
-    return re.sub(r"[^\w-]+", "-", "-".join(filter(None, parts)))

@@ -7,11 +7,12 @@ import numpy as np
 from fbua_jax import metrics
 from fbua_jax.attacks import OFFSETS
 from fbua_jax.report import figures
-from fbua_jax.report.blocks import Block, Cell, Figure, Table
+from fbua_jax.report.blocks import Block, Cell, Figure, Finding, Table
 from fbua_jax.store import Job
-from fbua_jax.studies.transfer.outcomes import Finding, Outcomes
+from fbua_jax.studies.choices import file_name
+from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
-from fbua_jax.studies.transfer.trials import Trial, file_name
+from fbua_jax.studies.transfer.trials import Trial
 
 _MAX_DRAWN_CLASSES = 30
 

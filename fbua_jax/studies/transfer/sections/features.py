@@ -10,9 +10,9 @@ from jaxtyping import Array
 
 from fbua_jax import metrics
 from fbua_jax.devices import tuned_jit
-from fbua_jax.report.blocks import Cell, Table
+from fbua_jax.report.blocks import Cell, Finding, Table, beside
 from fbua_jax.store import Arrays, Job
-from fbua_jax.studies.transfer.outcomes import Finding, Outcomes, beside
+from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.sections.classes import studied
 from fbua_jax.studies.transfer.trials import Trial

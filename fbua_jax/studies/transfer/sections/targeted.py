@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from fbua_jax import attacks, metrics
 from fbua_jax.metrics import Rate
-from fbua_jax.report.blocks import Cell, Table
+from fbua_jax.report.blocks import Cell, Finding, Table, beside
 from fbua_jax.store import Job
-from fbua_jax.studies.transfer.outcomes import Finding, Outcomes, beside
+from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.trials import Trial
 

@@ -1,0 +1,81 @@
+"""Geometry of boxes, each given as left, top, right and bottom in pixels."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from fbua_jax.types import Output
+
+Boxes = Float[Array, "*n 4"]
+Detections = Float[Array, "limit 6"]  # box, class and score, best first; score 0 fills the rest
+
+MAX_DETECTIONS = 100  # an image, as COCO counts them
+MIN_SCORE = 0.001
+SUPPRESS_ABOVE = 0.5
+_TINY = 1e-9
+
+
+def sides(boxes: Boxes) -> Float[Array, "*n 2"]:
+    return boxes[..., 2:4] - boxes[..., :2]
+
+
+def centres(boxes: Boxes) -> Float[Array, "*n 2"]:
+    return (boxes[..., 2:4] + boxes[..., :2]) / 2
+
+
+def around(centre: Float[Array, "*n 2"], size: Float[Array, "*n 2"]) -> Boxes:
+    return jnp.concatenate([centre - size / 2, centre + size / 2], -1)
+
+
+def iou(a: Boxes, b: Boxes) -> Float[Array, "*n"]:
+    shared, union = _shared_and_union(a, b)
+    return shared / union
+
+
+def generalised_iou(a: Boxes, b: Boxes) -> Float[Array, "*n"]:
+    """Rezatofighi et al., 2019. Unlike IoU, it has a gradient where boxes do not meet."""
+    shared, union = _shared_and_union(a, b)
+    width, height = (
+        jnp.maximum(a[..., i + 2], b[..., i + 2]) - jnp.minimum(a[..., i], b[..., i])
+        for i in (0, 1)
+    )
+    return shared / union + union / (width * height + _TINY) - 1
+
+
+def _shared_and_union(a: Boxes, b: Boxes) -> tuple[Array, Array]:
+    # Axis by axis: a last dimension of two would leave the vector units idle.
+    width, height = (
+        jnp.minimum(a[..., i + 2], b[..., i + 2]) - jnp.maximum(a[..., i], b[..., i])
+        for i in (0, 1)
+    )
+    shared = jnp.maximum(width, 0) * jnp.maximum(height, 0)
+    own, other = ((x[..., 2] - x[..., 0]) * (x[..., 3] - x[..., 1]) for x in (a, b))
+    return shared, own + other - shared + _TINY
+
+
+def suppress(boxes: Boxes, labels: Array, scores: Array) -> Detections:
+    """Keep the best box, drop those of its class that overlap it, and repeat."""
+
+    def more(carry: tuple[Array, Array, Array]) -> Array:
+        return (carry[0] < MAX_DETECTIONS) & (carry[1].max() >= MIN_SCORE)
+
+    def keep_best(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, left, kept = carry
+        best = left.argmax()
+        row = jnp.concatenate([boxes[best], jnp.stack([labels[best], left[best]])])
+        covered = (labels == labels[best]) & (iou(boxes, boxes[best]) > SUPPRESS_ABOVE)
+        return count + 1, jnp.where(covered, 0, left).at[best].set(0), kept.at[count].set(row)
+
+    return lax.while_loop(more, keep_best, (jnp.array(0), scores, jnp.zeros((MAX_DETECTIONS, 6))))[
+        2
+    ]
+
+
+def detections(output: Output, extent: Array) -> Detections:
+    """Of one image whose height and width are `extent`, from its row of a detector's output."""
+    assert output.boxes is not None
+    boxes = jnp.clip(output.boxes, 0, jnp.tile(extent[::-1], 2)[None])
+    objectness, classes = lax.logistic(output.logits[:, 0]), output.logits[:, 1:]
+    scores = objectness * lax.logistic(classes.max(-1))
+    # A box that lay wholly on the padding is now empty.
+    return suppress(boxes, classes.argmax(-1), jnp.where(sides(boxes).min(-1) > 0, scores, 0))

@@ -1,0 +1,96 @@
+"""Scenes through a detector, or through a per-image attack."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, PRNGKeyArray
+
+from fbua_jax import boxes
+from fbua_jax.data import Scene, Scenes
+from fbua_jax.errors import require
+from fbua_jax.evaluate import runner
+from fbua_jax.settings import CELL
+from fbua_jax.threat import at_rms
+from fbua_jax.types import Batch, Images, Model, Output, PerImage, Progress, silent
+
+Change = Callable[[Batch], np.ndarray]  # returns the batch's new images
+
+VERSION = 1  # raise it when the same detector and attack would be measured differently
+_BLOCK = 64  # scenes held at once
+
+
+def letterbox(scenes: Scenes, rows: Sequence[int] | np.ndarray, canvas: tuple[int, int]) -> Batch:
+    """Each scene at the top left of a black canvas."""
+    images = np.zeros((len(rows), *canvas, 1), np.float32)
+    labels = scenes.no_boxes(len(rows))
+    chosen = [scenes.items[row] for row in rows]
+    for image, own, scene in zip(images, labels, chosen, strict=True):
+        image[: scene.image.shape[0], : scene.image.shape[1], 0] = scene.image
+        own[: len(scene.boxes)] = scene.boxes
+    extent = np.array([scene.image.shape for scene in chosen], np.int32)
+    return Batch(images, labels, ids=np.array([scene.key for scene in chosen]), extent=extent)
+
+
+def canvas_of(scene: Scene) -> tuple[int, int]:
+    """Square, or three quarters as high if that will do. Each further shape costs a compile."""
+    side = -(-max(scene.image.shape) // CELL) * CELL
+    low = -(-3 * side // (4 * CELL)) * CELL
+    return low if len(scene.image) <= low else side, side
+
+
+def _blocks(scenes: Scenes, progress: Progress) -> Iterator[tuple[np.ndarray, Batch]]:
+    canvases, done = list(map(canvas_of, scenes.items)), 0
+    for canvas in dict.fromkeys(canvases):
+        alike = np.flatnonzero([own == canvas for own in canvases])
+        for rows in np.split(alike, range(_BLOCK, len(alike), _BLOCK)):
+            progress(done, len(scenes))
+            yield rows, letterbox(scenes, rows, canvas)
+            done += len(rows)
+
+
+def _detections(model: Model, batch: Batch) -> Array:
+    output = model(batch.images)
+    require(output.boxes is not None, "This needs a detector, but the model is a classifier.")
+    own = Output(output.logits, (), output.boxes)
+    return jax.vmap(boxes.detections)(own, batch.extent)
+
+
+def detect(model: Model, scenes: Scenes, progress: Progress = silent) -> np.ndarray:
+    """[scenes, 100, 6]: corners, class and score, best first. Unused rows have a score of zero."""
+    run = runner(_detections, model)
+    found = np.zeros((len(scenes), boxes.MAX_DETECTIONS, 6), np.float32)
+    for rows, batch in _blocks(scenes, progress):
+        found[rows] = run(replace(batch, labels=None, ids=None))
+    return found
+
+
+def changed(scenes: Scenes, change: Change, progress: Progress = silent) -> Scenes:
+    items = list(scenes.items)
+    for rows, batch in _blocks(scenes, progress):
+        for row, image, (height, width) in zip(rows, change(batch), batch.extent, strict=True):
+            items[row] = replace(items[row], image=image[:height, :width, 0])
+    return replace(scenes, items=tuple(items))
+
+
+def attacking(attack: PerImage, model: Model, eps: float, seed: int = 0) -> Change:
+    """Attack, and scale each change so that its root mean square is `eps` after clipping."""
+    own = attack if isinstance(attack, Partial) else Partial(attack)
+    return runner(Partial(_attacked, own, jax.random.key(seed), np.float32(eps)), model)
+
+
+def _attacked(attack: PerImage, key: PRNGKeyArray, eps: Any, model: Model, batch: Batch) -> Images:
+    images = attack(key, model, batch, eps)
+    require(
+        images.shape == batch.images.shape,
+        f"A per-image attack must return images of shape {batch.images.shape}; got {images.shape}.",
+    )
+    return at_rms(images - batch.images, batch, eps)
+
+
+def adding(delta: np.ndarray) -> Change:
+    """Add the top left of one δ to every scene, as it is."""
+    return lambda b: np.clip(b.images + delta[None, : b.images.shape[1], : b.images.shape[2]], 0, 1)

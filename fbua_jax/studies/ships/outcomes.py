@@ -1,0 +1,90 @@
+"""Reading finished trials as rates, rows of `results.csv` and cells of tables."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from fbua_jax.detection_metrics import summarised
+from fbua_jax.metrics import Rate
+from fbua_jax.report.blocks import Cell, Finding, beside
+from fbua_jax.report.results import CLEAN, FAILED, Row
+from fbua_jax.store import Arrays
+from fbua_jax.studies.ships import trials
+from fbua_jax.studies.ships.plan import Plan
+from fbua_jax.studies.ships.trials import Trial
+
+Series = Sequence[Trial]  # trials whose figures are averaged: seeds, or folds
+
+
+class Study(NamedTuple):
+    title: str
+    series: Callable[[Plan], Sequence[Series]]
+    present: Callable[["Outcomes"], Finding]
+
+
+class Outcomes:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.read: dict[Trial, Arrays] = {}
+        self.figures = cache(self._figures)
+
+    def arrays(self, trial: Trial) -> Arrays:
+        if trial not in self.read:
+            self.read[trial] = self.plan.setup.store.arrays(self.plan.score_job(trial))
+        return self.read[trial]
+
+    def _figures(self, trial: Trial) -> trials.Rates:
+        return trials.figures(trial, self.arrays(trial), self.arrays(trial.clean))
+
+    def failed(self, trial: Trial) -> bool:
+        return trial.attack != CLEAN and bool(trial.eps) and not self.arrays(trial)["rms"].any()
+
+    def title(self, series: Series) -> str:
+        return series[0].title + (" (failed)" if any(map(self.failed, series)) else "")
+
+    def rows(self, study: str, every: Iterable[Series]) -> list[Row]:
+        return [
+            row
+            for trial in dict.fromkeys(trial for series in every for trial in series)
+            for row in trials.rows(study, trial, self.figures(trial), FAILED * self.failed(trial))
+        ]
+
+    def mean(self, series: Series, metric: str = "ap50", condition: str = "") -> Rate | None:
+        """The interval's ends are averaged too, which is on the safe side."""
+        rates = [rate for trial in series if (rate := self.figures(trial).get((metric, condition)))]
+        if not rates:
+            return None
+        value, low, high, _ = np.mean(rates, 0).tolist()
+        return Rate(value, low, high, min(rate.n for rate in rates))
+
+    def ap50(self, series: Series) -> float:
+        """In percent."""
+        return 100 * float(np.mean([self.arrays(trial)["ap50"][0, 0] for trial in series]))
+
+    def cell(
+        self, series: Series, metric: str = "ap50", condition: str = "", paper: float | None = None
+    ) -> Cell:
+        return beside(self.mean(series, metric, condition), paper)
+
+    def grey_levels(self, series: Series) -> float:
+        """The measured root mean square, of 255."""
+        return 255 * float(np.mean([self.arrays(trial)["rms"].mean() for trial in series]))
+
+    def spread(self, series: Series) -> str:
+        values = [self.ap50([trial]) for trial in series]
+        return f"{min(values):.1f}–{max(values):.1f}" if len(values) > 1 else ""
+
+    def compare(self, own: Series, other: Series, names: tuple[str, str]) -> str:
+        """A sentence on a difference in AP50, from the same resamplings of the same scenes."""
+        ours, theirs = (np.mean([self.arrays(t)["ap50"][0] for t in s], 0) for s in (own, other))
+        gap = summarised(100 * (ours - theirs), 0)
+        if gap is None:
+            return f"There are no ships on which to compare {names[0]} and {names[1]}."
+        verdict = "higher" if gap.low > 0 else "lower" if gap.high < 0 else "not clearly different"
+        return (
+            f"AP50 is {verdict} {names[0]} than {names[1]}: {self.ap50(own):.1f} against "
+            f"{self.ap50(other):.1f} (difference {gap.value:+.1f}, 95% interval {gap.low:+.1f} to "
+            f"{gap.high:+.1f})."
+        )
