@@ -11,7 +11,7 @@ Detections = Float[Array, "limit 6"]  # box, class and score, best first; score 
 
 MAX_DETECTIONS = 100  # an image, as COCO counts them
 MIN_SCORE = 0.001
-SUPPRESS_ABOVE = 0.5
+SUPPRESS_ABOVE = 0.45
 _TINY = 1e-9
 
 

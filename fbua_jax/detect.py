@@ -13,7 +13,7 @@ from fbua_jax import boxes
 from fbua_jax.data import Scene, Scenes
 from fbua_jax.errors import require
 from fbua_jax.evaluate import runner
-from fbua_jax.settings import CELL
+from fbua_jax.settings import CELL, low_canvas
 from fbua_jax.threat import at_rms
 from fbua_jax.types import Batch, Images, Model, Output, PerImage, Progress, silent
 
@@ -38,8 +38,7 @@ def letterbox(scenes: Scenes, rows: Sequence[int] | np.ndarray, canvas: tuple[in
 def canvas_of(scene: Scene) -> tuple[int, int]:
     """Square, or three quarters as high if that will do. Each further shape costs a compile."""
     side = -(-max(scene.image.shape) // CELL) * CELL
-    low = -(-3 * side // (4 * CELL)) * CELL
-    return low if len(scene.image) <= low else side, side
+    return low_canvas(side) if len(scene.image) <= low_canvas(side)[0] else (side, side)
 
 
 def _blocks(scenes: Scenes, progress: Progress) -> Iterator[tuple[np.ndarray, Batch]]:

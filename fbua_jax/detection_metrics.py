@@ -13,7 +13,7 @@ from scipy import sparse
 from fbua_jax.metrics import Rate, wilson
 
 SIZES = "", "small", "medium", "large"  # COCO's: all, under 32², to 96², and over, in file pixels
-THRESHOLD = 0.25  # the score from which a detection counts for precision, recall and success
+THRESHOLD = 0.4  # the score from which a detection counts for precision, recall and success
 RESAMPLES = 400
 
 

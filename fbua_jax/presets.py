@@ -137,8 +137,8 @@ class ShipPreset:
 _QUICK_SHIPS = ShipPreset(
     size=128,
     width=0.125,
-    recipe=SceneRecipe(epochs=20, rate=6e-3),
-    fold_epochs=20,
+    recipe=SceneRecipe(epochs=10, rate=4e-3),
+    fold_epochs=16,
     tuning_epochs=1,
     folds=1,
     rounds=3,
@@ -148,12 +148,12 @@ _QUICK_SHIPS = ShipPreset(
     simulated=(384, 96),
 )
 _SHIP_PRESETS: dict[PresetName, ShipPreset] = {
-    "quick": replace(_QUICK_SHIPS, size=256, fold_epochs=15),
+    "quick": replace(_QUICK_SHIPS, size=256, fold_epochs=10),
     "cpu": ShipPreset(
         size=320,
         width=0.25,
-        recipe=SceneRecipe(epochs=50, rate=3e-3),
-        fold_epochs=16,
+        recipe=SceneRecipe(epochs=30),
+        fold_epochs=9,
         tuning_epochs=1,
         folds=2,
         rounds=3,
@@ -164,9 +164,9 @@ _SHIP_PRESETS: dict[PresetName, ShipPreset] = {
     "paper": ShipPreset(
         size=416,
         width=1,
-        recipe=SceneRecipe(epochs=600, batch=32, rate=1e-3),
-        fold_epochs=600,
-        tuning_epochs=30,
+        recipe=SceneRecipe(epochs=300, batch=32, rate=1e-3),
+        fold_epochs=300,
+        tuning_epochs=15,
         folds=5,
         rounds=6,
         candidates=8,

@@ -60,7 +60,7 @@ class Recipe:
 class SceneRecipe(Recipe):
     """How a detector is trained. An epoch draws as many windows as there are scenes."""
 
-    batch: int = 8
+    batch: int = 4
     brightness: bool = True
     zoom: float = 1.4  # windows are rescaled by up to this factor either way
 
@@ -114,6 +114,11 @@ def check_scene_size(size: int) -> int:
         f"--size must be a multiple of {CELL} from {2 * CELL} to {MAX_SIZE}; got {size}.",
     )
     return size
+
+
+def low_canvas(size: int) -> tuple[int, int]:
+    """The height and width that hold a landscape scene: three quarters of a square."""
+    return -(-3 * size // (4 * CELL)) * CELL, size
 
 
 def check_seed(seed: int) -> int:

@@ -35,7 +35,7 @@ def test_suppression_is_the_greedy_one(n):
     kept = []
     for i in np.argsort(-scores):
         rivals = [j for j in kept if labels[j] == labels[i]]
-        if scores[i] >= 0.001 and all(overlap(found[i], found[j]) <= 0.5 for j in rivals):
+        if scores[i] >= 0.001 and all(overlap(found[i], found[j]) <= 0.45 for j in rivals):
             kept.append(i)
     rows = np.asarray(jax.jit(boxes.suppress)(found, labels, scores))
     np.testing.assert_allclose(rows[rows[:, 5] > 0], np.c_[found, labels, scores][kept[:100]])

@@ -1,40 +1,42 @@
-"""Training batches of scenes: square windows, most of them mosaics of four tiles."""
+"""Training batches of scenes: windows, most of them mosaics.
+
+A window has the shape that most scenes are scored at. A detector trained on smaller ones learns
+where its coarsest map ends, and raises false alarms on whole scenes.
+"""
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 from PIL import Image
 
 from fbua_jax.augment.chips import Draw
 from fbua_jax.data import Scene, Scenes
-from fbua_jax.settings import CELL, SceneRecipe
+from fbua_jax.settings import SceneRecipe, low_canvas
 from fbua_jax.types import Batch
 
-_MOSAICS = 0.7
+_MOSAICS = 0.75
+_TILE = 112  # pixels, about
 _AROUND_A_SHIP = 0.75  # of the tiles; the rest lie anywhere
 _VISIBLE = 0.35  # a box with less of its area in the tile is dropped
 _GAIN, _STRETCH = 1.4, 1.1
 _BLOCK = 8
 
 
-def window_side(size: int) -> int:
-    return max(round(2 * size / 3 / CELL), 2) * CELL
-
-
 def scene_batches(scenes: Scenes, size: int, recipe: SceneRecipe) -> Draw:
     """Scenes are drawn by weight, so only the shape of the rows counts."""
-    side, most = window_side(size), scenes.most_boxes
+    shape, most = low_canvas(size), scenes.most_boxes
     clutter = np.array([_clutter(scene) for scene in scenes.items])
     # Open sea is learnt at once. Nearly all errors are on coasts, which are few.
     weights = np.clip(clutter, *np.percentile(clutter, (40, 90))) + 0.02
     chances = np.cumsum(weights / weights.sum())[:-1]
 
     def draw(rng: np.random.Generator, rows: np.ndarray) -> Batch:
-        images = np.zeros((*rows.shape, side, side, 1), np.float32)
+        images = np.zeros((*rows.shape, *shape, 1), np.float32)
         labels = scenes.no_boxes(*rows.shape)
         for place in np.ndindex(rows.shape):
             filled = 0
-            for left, top, right, bottom in _tiles(rng, side):
+            for left, top, right, bottom in _tiles(rng, *shape):
                 scene = scenes.items[chances.searchsorted(rng.random())]
                 pixels, boxes = tile(rng, scene, right - left, bottom - top, recipe)
                 if filled + len(boxes) <= most:
@@ -56,11 +58,16 @@ def _clutter(scene: Scene) -> float:
     return float(blocks[sea].std()) if sea.any() else 0
 
 
-def _tiles(rng: np.random.Generator, side: int) -> list[tuple[int, int, int, int]]:
+def _tiles(rng: np.random.Generator, height: int, width: int) -> list[tuple[int, int, int, int]]:
     if rng.random() > _MOSAICS:
-        return [(0, 0, side, side)]
-    x, y = rng.integers(side // 3, 2 * side // 3, 2).tolist()
-    return [(0, 0, x, y), (x, 0, side, y), (0, y, x, side), (x, y, side, side)]
+        return [(0, 0, width, height)]
+
+    def spans(length: int) -> list[tuple[int, int]]:
+        count = max(round(length / _TILE), 2)
+        cuts = (np.arange(1, count) + rng.uniform(-0.3, 0.3, count - 1)) * length / count
+        return list(pairwise([0, *cuts.astype(int).tolist(), length]))
+
+    return [(x, y, right, bottom) for y, bottom in spans(height) for x, right in spans(width)]
 
 
 def tile(

@@ -44,8 +44,7 @@ class Ships(ShipOptions):
     def run(self) -> None:
         from fbua_jax.studies.ships.run import run
 
-        start_jax(self.hosts)
-        run(self)
+        run(self, start_jax(self.hosts))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from fbua_jax import evaluate, metrics, models, train
-from fbua_jax.augment.scenes import window_side
 from fbua_jax.data.names import find_class
 from fbua_jax.errors import require
 from fbua_jax.files import digest, files_under, write_file
@@ -85,14 +84,13 @@ def trained(
     }
     passes = training_passes(network, recipe, source.train.size)
     label, needs = f"{name} on {source.name}", source.train.needs
-    job = Job("train", label, settings, make, needs, passes, solitary=not network.detects)
+    job = Job("train", label, settings, make, needs, passes, solitary=True)
     defence = _defence(network, asdict(recipe))
     return Subject(name, network, source.classes, job, store, source.name, defence)
 
 
 def training_passes(network: Network, recipe: Recipe, images: int) -> dict[Network, float]:
-    share = (window_side(network.size) / network.size) ** 2 if network.detects else 1
-    return {network: _TRAINING_PASSES * recipe.epochs * images * share}
+    return {network: _TRAINING_PASSES * recipe.epochs * images}
 
 
 def is_folder(name: str) -> bool:

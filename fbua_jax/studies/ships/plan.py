@@ -178,5 +178,5 @@ class Plan:
         settings = {"recipe": recipe, "seed": seed, "data": scenes.digest, "version": train.VERSION}
         label = f"{base.name} on {base.trained_on}, with {defence} copies"
         passes = subjects.training_passes(base.network, recipe, 2 * len(scenes))
-        job = Job("tune", label, settings, make, (base.job, copying), passes)
+        job = Job("tune", label, settings, make, (base.job, copying), passes, solitary=True)
         return replace(base, job=job, defence=defence)

@@ -21,7 +21,7 @@ from fbua_jax.studies.ships.setup import prepare
 from fbua_jax.studies.ships.trials import Trial
 
 
-def run(options: ShipOptions) -> None:
+def run(options: ShipOptions, side_by_side: bool = False) -> None:
     outputs.check_free(options.out, outputs.STUDY_FILES)
     plan = Plan(prepare(options))
     studies = {name: STUDIES[name] for name in STUDIES if name in (options.study or STUDIES)}
@@ -31,7 +31,7 @@ def run(options: ShipOptions) -> None:
     if options.dry_run:
         print(dry_run.describe(jobs, plan.setup.store))
         return
-    run_jobs(jobs, plan.setup.store)
+    run_jobs(jobs, plan.setup.store, side_by_side)
     if not is_leader():
         return
     outcomes = Outcomes(plan)
