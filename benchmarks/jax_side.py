@@ -47,13 +47,10 @@ def prepare(work: str, model: Model, images: np.ndarray, labels: np.ndarray) -> 
     """A function that does some of the work, waits for it, and returns the images done."""
     key = jax.random.key(0)
     if work == "training":
-        optimizer = train.make_optimizer(Recipe(), 1000)
-        state, step = (
-            train.start(model, optimizer),
-            train.compile_steps(models.network_of(model), optimizer, smoothing=0.1),
-        )
-        count = train.STEPS_PER_CALL
-        inputs: tuple = key, count, Batch(np.stack([images] * count), np.stack([labels] * count))
+        state = train.start(model, Recipe())
+        step, count = train.compile_steps(models.network_of(model), Recipe()), train.STEPS_PER_CALL
+        batches = Batch(np.stack([images] * count), np.stack([labels] * count))
+        inputs = key, np.full(count, 1e-4, np.float32), batches
 
         def run_training() -> int:
             nonlocal state

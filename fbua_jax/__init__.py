@@ -1,4 +1,4 @@
-"""Measure how easily SAR image classifiers are fooled. Names load on first use."""
+"""Measure how easily SAR image classifiers and detectors are fooled. Names load on first use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -7,10 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 import tyro
-from toys import CROP, overriding, results
+from toys import CROP, linear, overriding, random_batch, results
 
+from fbua_jax import attacks
 from fbua_jax.cli import COMMANDS
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +35,15 @@ def plugin(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text("\n\n".join(PLUGINS), "utf-8")
     yield tmp_path / "mine.py"
     sys.modules.pop("mine", None)
+
+
+def test_the_per_image_example_is_fgsm(plugin):
+    model = linear(np.random.default_rng(0).normal(size=(CROP**2, 3)))
+    arguments = jax.random.key(0), model, random_batch(3), 0.1
+    assert attacks.is_per_image("mine:one_step")
+    np.testing.assert_allclose(
+        sys.modules["mine"].one_step(*arguments), attacks.fgsm()(*arguments), atol=1e-6
+    )
 
 
 def test_vmap_and_pmap_run_on_four_devices(plugin):
@@ -73,7 +85,7 @@ def test_links_resolve_and_commands_parse(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists()
     for block in blocks(page, "bash"):
-        text = block.replace("\\\n", " ").replace("-m experiments.transfer", "\nfbua transfer")
+        text = block.replace("\\\n", " ").replace("-m experiments.", "\nfbua ")
         for line in re.findall(r"^fbua (.*)", text, re.M):
             name, *arguments = shlex.split(line, comments=True)
             assert isinstance(tyro.cli(COMMANDS[name], args=arguments), COMMANDS[name])

@@ -8,7 +8,7 @@ from toys import CROP
 from fbua_jax import InputError, models
 from fbua_jax.augment import random_crops
 from fbua_jax.settings import Recipe
-from fbua_jax.train import make_optimizer, train
+from fbua_jax.train import make_optimizer, schedule, train
 
 CHIPS = toys.chips(40)
 RECIPE = Recipe(epochs=12, batch=16, rate=0.02, brightness=True)
@@ -40,12 +40,12 @@ def test_divergence_is_reported():
 
 
 def test_the_papers_recipe_is_momentum_with_two_drops():
-    optimizer = make_optimizer(Recipe(optimizer="sgd", rate=0.1, decay=0.01), steps=8)
+    optimizer, rates = make_optimizer("sgd", 0.01), schedule(Recipe(optimizer="sgd", rate=0.1), 8)
     weight = expected = np.float32(1)
     state, velocity = optimizer.init(weight), 0
-    for rate in [0.1] * 4 + [0.01] * 2 + [0.001] * 2:
+    for own, rate in zip(rates, [0.1] * 4 + [0.01] * 2 + [0.001] * 2, strict=True):
         update, state = optimizer.update(np.float32(2), state, weight)
-        weight = optax.apply_updates(weight, update)
+        weight = optax.apply_updates(weight, own * update)
         velocity = 0.9 * velocity + 2 + 0.01 * expected
         expected -= rate * velocity
     assert weight == pytest.approx(expected, rel=1e-5)
