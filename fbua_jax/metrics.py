@@ -42,6 +42,12 @@ def mean_rate(rates: Iterable[Rate | None]) -> Rate | None:
     return wilson(float(np.mean([r.value for r in known])), min(r.n for r in known))
 
 
+def margins(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The label's score minus its best rival's: negative where the answer is wrong."""
+    own = np.arange(logits.shape[1]) == labels[:, None]
+    return logits[own] - np.where(own, -np.inf, logits).max(1)
+
+
 def transfers(labels: np.ndarray, predictions: np.ndarray, classes: int) -> np.ndarray:
     """Counts of [true class, predicted class]. Predictions outside the classes are left out."""
     edges = np.arange(classes + 1) - 0.5

@@ -8,12 +8,13 @@ from tyro.conf import FlagCreatePairsOff, arg
 
 from fbua_jax.errors import require
 from fbua_jax.presets import PresetName
-from fbua_jax.settings import Norm, Preprocessing
+from fbua_jax.settings import Condition, Norm, Preprocessing
 
 StudyName = Literal[
     "models", "transfer", "gallery", "budgets", "interference", "classes", "features", "targeted"
 ]
 ShipStudyName = Literal["attacks", "budgets", "defence", "generalisation"]
+Rung = Literal["controls", "transfer", "query", "white_box", "per_image"]
 Flag = FlagCreatePairsOff[bool]
 
 
@@ -53,7 +54,14 @@ class Learning(Shared):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classifying(Learning):
+class Conditioned:
+    condition: Condition = "standard"
+    """Which chips of MSTAR's releases are the test split: those at 15°, at 30° or 45°, or of other
+    serial numbers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classifying(Learning, Conditioned):
     brightness: Flag = False
     """Train classifiers with brightness augmentation (in a study, the victims)."""
 
@@ -89,7 +97,7 @@ class Studying(Learning, Attacking):
     perturbation: tuple[Path, ...] = ()
     """Further .npz files to score."""
     substitute_data: str = "sim"
-    """The substitutes' data: a folder, sim, sim:N, or package.module:name."""
+    """The substitutes' data: a folder, sim, sim:N, tfds:NAME, or package.module:name."""
     substitutes: tuple[str, ...] = ()
     """Architectures, plug-ins or folders of saved models, in place of the preset's."""
     victims: tuple[str, ...] = ()
@@ -107,7 +115,7 @@ class Studying(Learning, Attacking):
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(Classifying, Detecting):
     data: str
-    """A folder of chips or of labelled scenes, sim, sim:N, or package.module:name."""
+    """A folder of chips or of labelled scenes, sim, sim:N, tfds:NAME, or package.module:name."""
     model: str
     """alexnet, vgg11, resnet50, densenet121, mobilenet_v2, aconvnet, shufflenet_v2, squeezenet,
     yolov3, or package.module:name."""
@@ -129,7 +137,8 @@ class CraftOptions(Budgeted):
     model: tuple[str, ...] = ()
     """Folders of saved models. By default an AConvNet is trained on the data."""
     data: str = "sim"
-    """A folder of chips, sim, sim:N, or package.module:name. Its training split is used."""
+    """A folder of chips, sim, sim:N, tfds:NAME, or package.module:name.
+    Its training split is used."""
     attack: str | None = None
     """smooth_uap (the default), deepfool_uap, df_uap, cosine_uap, fff, gd_uap, gd_uap_range,
     gd_uap_data, or package.module:name."""
@@ -178,3 +187,44 @@ class ShipOptions(Studying, Detecting):
     """NOE's rounds, J."""
     candidates: int | None = None
     """NOE's candidates a round, K."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditOptions(Conditioned):
+    model: str
+    """The folder of a saved classifier, or an ONNX file."""
+    data: str
+    """A folder of chips, sim, sim:N, tfds:NAME, or package.module:name."""
+    out: Path
+    """The folder for report.html, results.csv and the perturbations found."""
+    eps: str = "16/255"
+    """The budget, in pixel units of [0, 1]."""
+    norm: Norm = "linf"
+    """The budget bounds the largest change (linf) or the root mean square (l2)."""
+    only: tuple[Rung, ...] = ()
+    """Test only these rungs. By default all but per_image."""
+    per_image: Flag = False
+    """Also attack each chip by itself."""
+    perturbation: tuple[Path, ...] = ()
+    """Further .npz files to score."""
+    queries: int = 200_000
+    """The most images that the query search may ask about."""
+    fail_above: float | None = None
+    """Exit with 1 if a universal perturbation fools more than this fraction."""
+    seed: int = 0
+    classes: tuple[str, ...] = ()
+    """Classes to read; for an ONNX file, in the order of its scores. By default sorted by name."""
+    crop: int | None = None
+    """Side of the centre crop. By default the model's, or 88."""
+    scale: float | None = None
+    """Raw magnitude that maps to white. By default the model's."""
+    mean: float | None = None
+    """For an ONNX file: subtracted from pixels in [0, 1] before they go in."""
+    std: float | None = None
+    """For an ONNX file: then divides them. For a model that takes 0 to 255, pass 0.00392157."""
+    validation: Flag = False
+    """Score on validation chips and leave the test split alone."""
+    allow: tuple[str, ...] = ()
+    """Plug-in architectures, package.module:name, that a saved model may load."""
+    store: Path | None = None
+    """Where finished jobs are kept. By default OUT/store."""

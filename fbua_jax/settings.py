@@ -7,6 +7,7 @@ from typing import Literal
 from fbua_jax.errors import InputError, require
 
 Norm = Literal["linf", "l2"]
+Condition = Literal["standard", "depression30", "depression45", "version"]
 MAX_SIZE = 1024
 MAX_SEED = 2**31 - 1
 CELL = 32  # pixels in a detector's coarsest cell

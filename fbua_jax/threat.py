@@ -87,13 +87,16 @@ def perturb(images: Pixels, delta: Pixels) -> Images:
     return jnp.clip(images + delta[None], 0, 1)
 
 
+def interpolation(before: int, after: int) -> np.ndarray:
+    """[after, before]: the weights of linear rescaling along one axis."""
+    distances = abs(np.linspace(0, before - 1, after)[:, None] - np.arange(before))
+    return np.maximum(1 - distances, 0).astype(np.float32)
+
+
 def resize(images: ArrayLike, side: int) -> Array:
     """Rescale [..., h, w, c] to a square, bilinearly, with aligned corners and no antialiasing."""
     height, width = np.shape(images)[-3:-1]
     if height == width == side:
         return jnp.asarray(images)
-    rows, columns = (
-        np.maximum(1 - abs(np.linspace(0, n - 1, side)[:, None] - np.arange(n)), 0).astype("f4")
-        for n in (height, width)
-    )
+    rows, columns = interpolation(height, side), interpolation(width, side)
     return jnp.einsum("ih,jw,...hwc->...ijc", rows, columns, images, precision="highest")

@@ -6,7 +6,7 @@ from typing import Any, get_origin, get_type_hints
 
 import tyro
 
-from fbua_jax.cli.commands import Craft, Ships, Simulate, Train, Transfer
+from fbua_jax.cli.commands import Audit, Craft, Prepare, Ships, Simulate, Train, Transfer
 from fbua_jax.cli.data import Data
 from fbua_jax.errors import InputError
 
@@ -17,6 +17,8 @@ COMMANDS: dict[str, Any] = {
     "simulate": Simulate,
     "train": Train,
     "craft": Craft,
+    "audit": Audit,
+    "prepare": Prepare,
 }
 
 

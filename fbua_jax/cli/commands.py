@@ -2,8 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from fbua_jax.options import CraftOptions, Hosts, ShipOptions, TrainOptions, TransferOptions
+from tyro.conf import Positional
+
+from fbua_jax.options import (
+    AuditOptions,
+    CraftOptions,
+    Hosts,
+    ShipOptions,
+    TrainOptions,
+    TransferOptions,
+)
 from fbua_jax.settings import check_seed
 
 _CACHE_BYTES = 2**30
@@ -67,6 +77,17 @@ class Craft(CraftOptions):
         run(self, start_jax(self.hosts))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Audit(AuditOptions):
+    """Find how easily your own classifier is fooled, and what access that takes."""
+
+    def run(self) -> None:
+        from fbua_jax.studies.audit.run import run
+
+        if not run(self, start_jax(Hosts())):
+            raise SystemExit(1)
+
+
 @dataclass(frozen=True)
 class Simulate:
     """Write simulated chips as train/ and test/ class folders, with a contact sheet."""
@@ -81,3 +102,17 @@ class Simulate:
 
         start_jax(Hosts())
         run(self.out, check_seed(self.seed))
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Build a TFDS data set, for use as tfds:NAME. TFDS_DATA_DIR sets where it goes."""
+
+    name: Positional[Literal["mstar", "ssdd", "simulated_sar"]]
+    data: Path | None = None
+    """Your copy of MSTAR or SSDD."""
+
+    def run(self) -> None:
+        from fbua_jax.tfds import prepare
+
+        print(f"Prepared tfds:{self.name} in {prepare(self.name, self.data).data_dir}.")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import tyro
 
 from fbua_jax.errors import InputError
+from fbua_jax.settings import Condition
 
 if TYPE_CHECKING:
     from fbua_jax.data import Chips, Dataset, Scenes
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 class Data:
     """Show what a folder of images holds: counts, brightness, files left out and duplicates."""
 
-    path: tyro.conf.Positional[Path]
-    """Class folders, a public release of MSTAR, or scenes with YOLO, VOC or COCO labels."""
+    path: tyro.conf.Positional[str]
+    """Class folders, a release of MSTAR, an .npz file, labelled scenes, or tfds:NAME."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print JSON instead of a table."""
     crop: int = 88
@@ -30,20 +31,23 @@ class Data:
     level set chip by chip for raw MSTAR files."""
     classes: tuple[str, ...] = ()
     """Classes to read, in order. By default all of them, sorted by name."""
+    condition: Condition = "standard"
+    """Which chips of MSTAR's releases are the test split."""
     sheet: Path | None = None
     """Write a contact sheet of the first split to this .png file."""
 
     def run(self) -> None:
         from fbua_jax.data import read, read_scenes
-        from fbua_jax.data.detection import holds_boxes
-        from fbua_jax.data.files import list_files, root_of
+        from fbua_jax.data.detection import holds_scenes
 
         if self.sheet and self.sheet.suffix.lower() != ".png":
             raise InputError(f"--sheet must be a .png file, such as sheet.png; got {self.sheet}.")
         how: dict[str, Any] = {"scale": self.scale, "classes": self.classes or None}
-        detection = holds_boxes(list_files(root_of(self.path)))
+        detection = holds_scenes(self.path)
         dataset: Dataset = (
-            read_scenes(self.path, **how) if detection else read(self.path, crop=self.crop, **how)
+            read_scenes(self.path, **how)
+            if detection
+            else read(self.path, crop=self.crop, condition=self.condition, **how)
         )
         if self.sheet:
             _save_sheet(next(iter(dataset.splits.values())), self.sheet)

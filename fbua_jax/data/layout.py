@@ -2,30 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from fbua_jax.data.detection import holds_boxes
 from fbua_jax.data.files import IMAGE_SUFFIXES, few, is_image, is_phoenix, list_files
+from fbua_jax.data.listing import Entry, Listing
 from fbua_jax.data.names import MSTAR_CLASSES, STANDARD_SERIALS, class_key, find_class
-from fbua_jax.data.places import Place, locate
+from fbua_jax.data.pixels import read_pixels
+from fbua_jax.data.places import SAMPLE, Place, locate
 from fbua_jax.errors import InputError, require
+from fbua_jax.settings import Condition
 
 SPLITS = ("train", "val", "test", "all")
-SPLIT_BY_DEPRESSION: dict[int | None, str] = {17: "train", 15: "test"}
+_TEST_DEPRESSION = {"standard": 15, "version": 15, "depression30": 30, "depression45": 45}
 IGNORED_SUFFIXES = (".db", ".ini", ".htm", ".html", ".txt", ".md", ".csv", ".json")
 EXPECTED = "Expected <class>/<chip>, alone or inside train/ and test/ or 17_DEG/ and 15_DEG/."
 
 
-@dataclass(frozen=True)
-class Layout:
-    classes: tuple[str, ...]
-    splits: dict[str, list[tuple[PurePosixPath, int]]]
-    """Each split's files with their labels, class by class and in file order."""
-    notes: tuple[str, ...]
-
-
-def survey(root: Path, classes: Sequence[str] | None) -> Layout:
+def survey(root: Path, classes: Sequence[str] | None, condition: Condition) -> Listing:
     """Work out the layout from names and Phoenix headers, without decoding any image."""
     files = list_files(root)
     require(
@@ -33,6 +28,7 @@ def survey(root: Path, classes: Sequence[str] | None) -> Layout:
         f"{root} looks like detection data (images with box labels), not class folders. {EXPECTED}",
     )
     chips, notes = _group_chips(root, files)
+    _refuse_both_halves(root, chips)
     asked = {class_key(name) for name in classes or ()}
 
     def leave_out(
@@ -53,9 +49,10 @@ def survey(root: Path, classes: Sequence[str] | None) -> Layout:
     if "slicy" not in asked:
         leave_out("of SLICY, a calibration object", lambda place: class_key(place.name) == "slicy")
 
-    split_of = _assign_splits(root, chips, notes)
+    tested_at = _TEST_DEPRESSION[condition]
+    split_of = _assign_splits(root, chips, tested_at, notes)
     leave_out(
-        "at depressions other than 17° and 15°",
+        f"at depressions other than 17° and {tested_at}°",
         lambda place: place.depression is not None and not split_of[place],
         lambda place: f"{place.depression}_DEG",
     )
@@ -63,24 +60,44 @@ def survey(root: Path, classes: Sequence[str] | None) -> Layout:
     _refuse_ambiguity(root, chips, split_of)
 
     variants = _variants(chips, split_of, notes)
+    if condition == "version":
+        variants = {place for place in variants if split_of[place] != "test"}
+        leave_out(
+            "test chips of the vehicles trained on",
+            lambda place: split_of[place] == "test" and not _is_variant(place),
+            lambda place: place.name,
+        )
     leave_out(
         "with serial numbers other than BMP2's 9563 and T72's 132",
         lambda place: place in variants,
         _vehicle,
+    )
+    require(
+        condition == "standard"
+        or any(
+            split_of[p] == "test" and (p.depression == tested_at or condition == "version")
+            for p in chips
+        ),
+        f"{root} has no test chips for --condition {condition}. It needs the trees of MSTAR's "
+        "releases, which name depressions and serial numbers.",
     )
     names = _name_classes(chips, split_of, classes, notes)
     if classes is not None:
         leave_out("not in --classes", lambda p: class_key(p.name) not in asked, lambda p: p.name)
 
     label_of = {place: find_class(place.name, names) for place in chips}
-    splits: dict[str, list[tuple[PurePosixPath, int]]] = {split: [] for split in SPLITS}
+    splits: dict[str, list[Entry]] = {split: [] for split in SPLITS}
     for place in sorted(chips, key=label_of.__getitem__):
-        splits[split_of[place]] += [(file, label_of[place]) for file in chips[place]]
+        splits[split_of[place]] += [
+            Entry(str(file), label_of[place], str(root / file), partial(read_pixels, root / file))
+            for file in chips[place]
+        ]
     splits = {split: rows for split, rows in splits.items() if rows}
     for split, rows in splits.items():
-        if absent := set(range(len(names))) - {label for _, label in rows}:
+        if absent := set(range(len(names))) - {entry.label for entry in rows}:
             notes.append(f"The {split} split has no {few(names[i] for i in sorted(absent))}.")
-    return Layout(names, splits, tuple(notes))
+    name = root.resolve().name + ("" if condition == "standard" else f" ({condition})")
+    return Listing(name, names, splits, tuple(notes))
 
 
 def _group_chips(
@@ -101,13 +118,22 @@ def _group_chips(
     return dict(chips), notes
 
 
+def _refuse_both_halves(root: Path, places: Collection[Place]) -> None:
+    """SAMPLE holds measured and synthetic chips, each in two scalings."""
+    halves = sorted({place.folder.parent for place in places if place.split_folder == SAMPLE})
+    require(len(halves) < 2, f"{root} holds several parts of SAMPLE. Give one of: {few(halves)}.")
+
+
 def _in_all_folder(place: Place) -> bool:
     return "all" in map(str.casefold, place.folder.parts)
 
 
-def _assign_splits(root: Path, places: Collection[Place], notes: list[str]) -> dict[Place, str]:
+def _assign_splits(
+    root: Path, places: Collection[Place], tested_at: int, notes: list[str]
+) -> dict[Place, str]:
     """Each place's split, or "" for none. A split's folder outranks the depression."""
-    split_of = {p: p.split or SPLIT_BY_DEPRESSION.get(p.depression, "") for p in places}
+    by_depression: dict[int | None, str] = {17: "train", tested_at: "test"}
+    split_of = {p: p.split or by_depression.get(p.depression, "") for p in places}
     found = set(split_of.values()) - {""}
     if not found and len({place.depression for place in places}) == 1:
         return dict.fromkeys(places, "all")
@@ -135,7 +161,7 @@ def _variants(
     variants, stand_ins = set(), []
     for place in places:
         key = class_key(place.name)
-        if key in STANDARD_SERIALS and place.serial not in ("", STANDARD_SERIALS[key]):
+        if _is_variant(place):
             if (split_of[place], key, STANDARD_SERIALS[key]) in present:
                 variants.add(place)
             else:
@@ -143,6 +169,10 @@ def _variants(
     if stand_ins:
         notes.append(f"Kept for want of the standard vehicle: {few(map(_vehicle, stand_ins))}.")
     return variants
+
+
+def _is_variant(place: Place) -> bool:
+    return place.serial not in ("", STANDARD_SERIALS.get(class_key(place.name), place.serial))
 
 
 def _vehicle(place: Place) -> str:

@@ -9,7 +9,10 @@ from PIL import Image, ImageOps
 
 from fbua_jax.data import phoenix
 from fbua_jax.data.files import is_phoenix
-from fbua_jax.errors import InputError
+from fbua_jax.errors import InputError, require
+
+# An image in [0, 1], and a remark on how it was converted: empty for plain 8-bit grey.
+Decoded = tuple[NDArray[np.float32], str]
 
 MAX_PIXELS = 8192 * 8192
 COLOUR_TOLERANCE = 8  # grey levels between channels that compression can explain
@@ -20,15 +23,24 @@ def check_scale(scale: float | None) -> None:
         raise InputError(f"--scale is the magnitude shown as white, so above 0; got {scale:g}.")
 
 
-def read_pixels(file: Path, scale: float | None) -> tuple[NDArray[np.float32], str]:
-    """The whole chip, and a remark on how it was converted (empty for plain 8-bit grey)."""
-    if is_phoenix(file):
-        header = phoenix.read_header(file)
-        _check_size(file, *header.shape)
-        values = phoenix.read_magnitudes(file, header)
-    else:
-        values = _decode(file)
+def read_pixels(file: Path, scale: float | None) -> Decoded:
+    if not is_phoenix(file):
+        return to_pixels(_decode(file), file, scale)
+    header = phoenix.read_header(file)
+    _check_size(file, *header.shape)
+    return to_pixels(phoenix.read_magnitudes(file, header), file, scale, raw=True)
 
+
+def to_pixels(values: NDArray, file: object, scale: float | None, raw: bool = False) -> Decoded:
+    """From [h, w], or [h, w, 1 or 3], of any depth. `file` names them in a message."""
+    require(values.size and values.dtype.kind in "uifc", f"{file} holds no numbers.")
+    values = np.abs(values) if values.dtype.kind == "c" else values
+    if values.ndim == 3 and (values.dtype != np.uint8 or values.shape[2] != 3):
+        require(
+            np.array_equal(values[..., 0], values[..., -1], equal_nan=True),
+            f"{file} has channels that differ. Give one grey channel.",
+        )
+        values = values[..., 0]
     if values.dtype == np.uint8:
         remark = "are 8-bit, so --scale does not apply to them" if scale else ""
         if values.ndim == 3:
@@ -47,10 +59,14 @@ def read_pixels(file: Path, scale: float | None) -> tuple[NDArray[np.float32], s
     if scale:
         white, remark = scale, f"are scaled with white at {scale:g}"
         remark += " and saturate above it" if high > scale else ""
-    elif is_phoenix(file):
+    elif raw:
         white = phoenix.white_level(values)
         remark = "are raw and scaled one by one, like the public JPEGs; --scale sets one white"
     else:
+        require(
+            values.dtype.kind == "f" or values.itemsize < 8,
+            f"{file} holds 64-bit integers, whose white is unknown. Pass it, as in --scale 255.",
+        )
         white = 1 if values.dtype.kind == "f" else 65535
         remark = f"are scaled with white at {white}; --scale sets another"
         if high > white:

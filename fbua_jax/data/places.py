@@ -14,6 +14,8 @@ _SPLIT = re.compile(
     r"|(?P<val>val(id(ation)?)?|dev))(?:set|data|images|\d+(?:deg)?)?"
 )
 _DEPRESSION = re.compile(r"(\d\d)deg(rees?)?")
+SAMPLE = "by elevation"  # its usual split tests on 17° and trains on 14° to 16°
+_SAMPLE_ELEVATION = re.compile(r"_(?:real|synth)_.*elevDeg_(\d+)")
 _COLLECTION = re.compile(r"(col|scene)\d+")
 _BARE_SERIAL = re.compile(r"[a-z]?\d+")
 # The release of T72 variants names its class folders by serial number alone.
@@ -47,6 +49,10 @@ def split_named(part: str) -> str:
 
 def locate(root: Path, file: PurePosixPath) -> Place:
     place = _parse(file.parent)
+    if not place.split and (elevation := _SAMPLE_ELEVATION.search(file.name)):
+        return replace(
+            place, split="test" if int(elevation[1]) == 17 else "train", split_folder=SAMPLE
+        )
     if not is_phoenix(file):
         return place
     header = phoenix.read_header(root / file)

@@ -4,17 +4,20 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fbua_jax.data.arrays import list_arrays
 from fbua_jax.data.chips import Chips
 from fbua_jax.data.dataset import MAX_BYTES, Dataset, assemble
 from fbua_jax.data.files import root_of
 from fbua_jax.data.layout import survey
-from fbua_jax.data.pixels import check_scale, read_pixels
-from fbua_jax.errors import InputError
+from fbua_jax.data.listing import Listing
+from fbua_jax.data.pixels import check_scale
+from fbua_jax.data.prepared import PREFIX, list_prepared
+from fbua_jax.errors import InputError, require
+from fbua_jax.settings import Condition
 
 
 def read(
@@ -24,11 +27,12 @@ def read(
     margin: int = 0,
     scale: float | None = None,
     classes: Sequence[str] | None = None,
+    condition: Condition = "standard",
 ) -> Dataset[Chips]:
-    """Read class folders or a tree of MSTAR's public releases.
+    """Read class folders, a tree of MSTAR's releases or of SAMPLE, an `.npz` file or `tfds:NAME`.
 
     Args:
-        path: The folder.
+        path: Where the chips are.
         crop: The side of the centre crop. Chips are never resized: in MSTAR their size depends
             on the class, so resizing would leak the label.
         margin: Further pixels on every side, as room for random crops. Where a chip ends too
@@ -36,14 +40,14 @@ def read(
         scale: The raw magnitude that maps to white; brighter pixels saturate. By default 65535
             for 16-bit files, 1 for floats, and for Phoenix files a level set chip by chip.
         classes: The classes to read, in order. By default all of them, sorted by name.
+        condition: Which chips of MSTAR's releases are the test split.
     """
     if crop < 1 or margin < 0:
         raise InputError(
             f"--crop must be 1 or more and the margin 0 or more; got {crop}, {margin}."
         )
     check_scale(scale)
-    root = root_of(path)
-    layout = survey(root, classes)
+    layout = _find(path, classes, condition)
     side = crop + 2 * margin
     count = sum(map(len, layout.splits.values()))
     if (size := 4 * count * side**2) > MAX_BYTES:
@@ -56,22 +60,33 @@ def read(
     remarks: Counter[str] = Counter()
     for split, rows in layout.splits.items():
         images = np.empty((len(rows), side, side, 1), np.float32)
-        for image, (file, _) in zip(images, rows, strict=True):
-            pixels, remark = read_pixels(root / file, scale)
-            image[..., 0] = _centre(pixels, crop, margin, root / file)
+        for image, entry in zip(images, rows, strict=True):
+            pixels, remark = entry.read(scale)
+            image[..., 0] = centre_of(pixels, crop, margin, entry.origin)
             remarks[remark] += 1
-        labels = np.array([label for _, label in rows], np.int32)
-        splits[split] = Chips(images, labels, tuple(str(file) for file, _ in rows), layout.classes)
+        labels = np.array([entry.label for entry in rows], np.int32)
+        splits[split] = Chips(images, labels, tuple(entry.id for entry in rows), layout.classes)
 
     centre = slice(margin, margin + crop)
 
     def contents(chips: Chips) -> list[bytes]:
         return [hashlib.sha256(image[centre, centre].tobytes()).digest() for image in chips.images]
 
-    return assemble(root.resolve().name, splits, layout.notes, remarks, contents)
+    return assemble(layout.name, splits, layout.notes, remarks, contents)
 
 
-def _centre(pixels: NDArray[np.float32], crop: int, margin: int, file: Path) -> NDArray[np.float32]:
+def _find(
+    path: str | os.PathLike[str], classes: Sequence[str] | None, condition: Condition
+) -> Listing:
+    root, is_prepared = root_of(path), str(path).startswith(PREFIX)
+    if not is_prepared and (root.is_dir() or root.suffix.lower() != ".npz"):
+        return survey(root, classes, condition)
+    require(condition == "standard", "--condition applies to the trees of MSTAR's releases.")
+    return list_prepared(str(path), classes) if is_prepared else list_arrays(root, classes)
+
+
+def centre_of(pixels: NDArray, crop: int, margin: int, file: str) -> NDArray[np.float32]:
+    """The centre crop and its margin, reflected where the chip ends too soon."""
     height, width = pixels.shape
     if min(height, width) < crop:
         raise InputError(

@@ -3,4 +3,6 @@
 from fbua_jax.simulate.blueprints import CLASSES
 from fbua_jax.simulate.chips import VERSION, SimulatedChips, simulate
 
-__all__ = ["CLASSES", "VERSION", "SimulatedChips", "simulate"]
+DEPRESSIONS = {"train": 17, "test": 15}
+
+__all__ = ["CLASSES", "DEPRESSIONS", "VERSION", "SimulatedChips", "simulate"]

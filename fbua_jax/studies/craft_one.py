@@ -11,7 +11,7 @@ from fbua_jax.errors import require
 from fbua_jax.options import CraftOptions
 from fbua_jax.presets import PRESETS
 from fbua_jax.settings import Preprocessing, check_seed, parse_eps
-from fbua_jax.store import Store
+from fbua_jax.store import Job, Store
 from fbua_jax.studies import subjects
 from fbua_jax.studies.aim import Aim
 from fbua_jax.studies.crafting import crafted, crafting_job, has_labels_for, labelled_for
@@ -25,7 +25,7 @@ def run(options: CraftOptions, side_by_side: bool = False) -> None:
     threat, aim = Threat(parse_eps(options.eps), options.norm), _aim(options)
     crafting = replace(PRESETS["cpu"].crafting_of(aim.attack), steps=options.steps)
     _check_out(options.out)
-    store = Store(options.store or platformdirs.user_cache_path("fbua-jax") / "store")
+    store = Store(options.store) if options.store else users_store()
     team = [subjects.saved(folder, options.allow, store) for folder in options.model]
     usual = team[0].network.preprocessing if team else Preprocessing()
     given: dict = {"crop": options.crop, "scale": options.scale}
@@ -33,9 +33,7 @@ def run(options: CraftOptions, side_by_side: bool = False) -> None:
     for subject in team:
         subjects.require_same_pixels(subject, preprocessing)
     source = open_source(options.data, preprocessing, store, options.classes)
-    if not team:
-        recipe = PRESETS["quick"].recipe_of("aconvnet", source.simulated)
-        team = [subjects.trained("aconvnet", source, recipe, preprocessing.crop, 0, store)]
+    team = team or _substitutes(source, store)
     seed = check_seed(options.seed)
     job = crafting_job(aim, team, source, threat, crafting, seed, preprocessing.crop)
     run_jobs([job, *source.test.needs], store, side_by_side)
@@ -45,6 +43,22 @@ def run(options: CraftOptions, side_by_side: bool = False) -> None:
     lines = [*source.notes, made.meta["warning"] and f"{aim.attack} {made.meta['warning']}."]
     lines += [line for subject in team for line in _held_out(subject, source, aim, made.delta)]
     print(*filter(None, lines), f"Perturbation: {options.out}", sep="\n")
+
+
+def users_store() -> Store:
+    return Store(platformdirs.user_cache_path("fbua-jax") / "store")
+
+
+def black_box_job(threat: Threat, preprocessing: Preprocessing, seed: int, store: Store) -> Job:
+    """What `fbua craft` makes when given no model or data."""
+    source, aim = open_source("sim", preprocessing, store), Aim("smooth_uap")
+    how = threat, PRESETS["cpu"].crafting_of(aim.attack), seed, preprocessing.crop
+    return crafting_job(aim, _substitutes(source, store), source, *how)
+
+
+def _substitutes(source: Source, store: Store) -> list[Subject]:
+    recipe = PRESETS["quick"].recipe_of("aconvnet", source.simulated)
+    return [subjects.trained("aconvnet", source, recipe, source.preprocessing.crop, 0, store)]
 
 
 def _aim(options: CraftOptions) -> Aim:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fbua_jax import attacks, evaluate, perturbations
-from fbua_jax.craft import count_steps, craft, craft_on_scenes
+from fbua_jax.craft import Crafted, count_steps, craft, craft_on_scenes
 from fbua_jax.data import Chips
 from fbua_jax.errors import require
 from fbua_jax.perturbations import Perturbation
@@ -63,13 +63,7 @@ def crafting_job(
         else:
             chips = labelled_for(team[0], source, source.train.load())
             made = craft(attack, model, chips, threat, crafting, seed, side, progress)
-        outcome = {
-            "steps": made.steps,
-            "moved": made.moved,
-            "warning": made.warning,
-            "fooled_in_crafting": made.fooled,
-        }
-        perturbations.save(Perturbation(made.delta, meta | outcome), folder / _FILE)
+        keep(made, meta, folder)
 
     settings = {
         "meta": meta,
@@ -90,6 +84,17 @@ def crafting_job(
         {subject.network: passes for subject in team},
         solitary=attack.replicated,
     )
+
+
+def keep(made: Crafted, meta: dict, folder: Path) -> None:
+    """Fill a crafting job's folder. `crafted` reads it back."""
+    outcome = {
+        "steps": made.steps,
+        "moved": made.moved,
+        "warning": made.warning,
+        "fooled_in_crafting": made.fooled,
+    }
+    perturbations.save(Perturbation(made.delta, meta | outcome), folder / _FILE)
 
 
 def crafted(job: Job, store: Store) -> Perturbation:

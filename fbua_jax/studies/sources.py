@@ -12,13 +12,14 @@ import numpy as np
 from fbua_jax import data, simulate
 from fbua_jax.data import Chips, Dataset
 from fbua_jax.data.dataset import Images
+from fbua_jax.data.prepared import PREFIX
+from fbua_jax.data.reader import centre_of
 from fbua_jax.errors import require
 from fbua_jax.plugins import is_plugin, resolve
 from fbua_jax.presets import MARGIN
-from fbua_jax.settings import Preprocessing, check_seed
+from fbua_jax.settings import Condition, Preprocessing, check_seed
 from fbua_jax.store import Job, Store, saving
 
-_DEPRESSIONS = {"train": 17, "test": 15}
 _SIMULATED_SIDE = 128
 _SIMULATED_CHIPS = 2160
 
@@ -61,6 +62,10 @@ def simulated_world(spec: str) -> int | None:
     return check_seed(int(match[1] or 0)) if match else None
 
 
+def is_users_function(spec: str) -> bool:
+    return is_plugin(spec) and not spec.startswith(PREFIX) and not Path(spec).exists()
+
+
 def simulated_chips(world: int, split: str) -> Chips:
     return _chips(*_simulate(world, split))
 
@@ -71,22 +76,31 @@ def open_source(
     store: Store,
     classes: Sequence[str] | None = None,
     validation: bool = False,
+    condition: Condition = "standard",
 ) -> Source[Chips]:
     """With `validation`, the test split is left alone and validation chips take its place."""
     require(spec, "The data's path is empty. Is a shell variable unset?")
     crop, world = preprocessing.crop, simulated_world(spec)
     if world is not None:
         require(not classes, "--classes applies to folders; the simulator has its own ten.")
+        require(condition == "standard", "--condition applies to the trees of MSTAR's releases.")
         require(not validation, "--validation applies to folders; for sim, use another world.")
         require(crop <= _SIMULATED_SIDE, f"Simulated chips are 128 px; got --crop {crop}.")
-        train = _simulated(world, "train", crop + 2 * MARGIN, store)
-        test = _simulated(world, "test", crop, store)
+        train = _simulated(world, "train", crop, MARGIN, store)
+        test = _simulated(world, "test", crop, 0, store)
         return Source(f"sim:{world}", simulate.CLASSES, preprocessing, train, test, simulated=True)
-    if is_plugin(spec) and not Path(spec).exists():
+    if is_users_function(spec):
         dataset = _from_plugin(spec, crop, classes)
     else:
         scale = preprocessing.scale
-        dataset = data.read(spec, crop=crop, margin=MARGIN, scale=scale, classes=classes or None)
+        dataset = data.read(
+            spec,
+            crop=crop,
+            margin=MARGIN,
+            scale=scale,
+            classes=classes or None,
+            condition=condition,
+        )
     training, held, notes = two_splits(dataset, validation, data.hold_out)
     train, test = in_memory(training), in_memory(held.cropped(crop))
     return Source(dataset.name, dataset.classes, preprocessing, train, test, notes=notes)
@@ -128,28 +142,31 @@ def plugin_dataset(spec: str, kind: type[Images]) -> Dataset[Images]:
 def _from_plugin(spec: str, crop: int, classes: Sequence[str] | None) -> Dataset:
     dataset = plugin_dataset(spec, Chips)
     names = tuple(classes or dataset.classes)
-    splits = {}
-    for name, chips in dataset.splits.items():
-        side = chips.images.shape[1]
-        require(side >= crop, f"The chips of {spec} are {side} px, smaller than --crop {crop}.")
-        splits[name] = _with_side(chips.relabelled(names), crop + 2 * MARGIN)
+    splits = {
+        name: _with_margin(chips.relabelled(names), crop, MARGIN)
+        for name, chips in dataset.splits.items()
+    }
     return replace(dataset, classes=names, splits=splits)
 
 
-def _simulated(world: int, split: str, side: int, store: Store) -> Split:
+def _simulated(world: int, split: str, crop: int, margin: int, store: Store) -> Split:
     make = saving(lambda progress: _simulate(world, split)._asdict())
-    settings = {"world": world, "depression": _DEPRESSIONS[split], "version": simulate.VERSION}
+    settings = {
+        "world": world,
+        "depression": simulate.DEPRESSIONS[split],
+        "version": simulate.VERSION,
+    }
     job = Job("simulate", f"world {world}, {split} chips", settings, make)
 
     @cache
     def load() -> Chips:
-        return _with_side(_chips(**store.arrays(job)), side)
+        return _with_margin(_chips(**store.arrays(job)), crop, margin)
 
-    return Split(load, _SIMULATED_CHIPS, side, (job,))
+    return Split(load, _SIMULATED_CHIPS, crop + 2 * margin, (job,))
 
 
 def _simulate(world: int, split: str) -> simulate.SimulatedChips:
-    return simulate.simulate(world, _DEPRESSIONS[split], size=_SIMULATED_SIDE)
+    return simulate.simulate(world, simulate.DEPRESSIONS[split], size=_SIMULATED_SIDE)
 
 
 def _chips(images: np.ndarray, labels: np.ndarray, ids: Any) -> Chips:
@@ -157,9 +174,7 @@ def _chips(images: np.ndarray, labels: np.ndarray, ids: Any) -> Chips:
     return Chips(pixels, labels, tuple(map(str, ids)), simulate.CLASSES)
 
 
-def _with_side(chips: Chips, side: int) -> Chips:
-    """Crop the centre, reflecting chips that are too small."""
-    missing = -(-max(side - chips.images.shape[1], 0) // 2)
-    widths = (0, 0), (missing, missing), (missing, missing), (0, 0)
-    grown = replace(chips, images=np.pad(chips.images, widths, "reflect")) if missing else chips
-    return grown.cropped(side)
+def _with_margin(chips: Chips, crop: int, margin: int) -> Chips:
+    pairs = zip(chips.images[..., 0], chips.ids, strict=True)
+    images = np.array([centre_of(image, crop, margin, name) for image, name in pairs])
+    return replace(chips, images=images[..., None])

@@ -21,7 +21,9 @@ from fbua_jax.store import SCRATCH, Arrays, Job, Store, saving
 from fbua_jax.studies.sources import Source
 from fbua_jax.types import Model, Progress
 
-LIKELY_CAUSES = "Likely causes: class order, scaling (--scale, --mean, --std), or too few epochs."
+LIKELY_CAUSES = (
+    "Likely causes: class order, scaling (--scale, --mean, --std), --crop, or too few epochs."
+)
 _TRAINING_PASSES = 5  # a training step costs about so many forward passes of a frozen model
 
 

@@ -56,7 +56,9 @@ def _with_choices(recipe: R, options: TrainOptions) -> R:
 def _classifier(options: TrainOptions, store: Store) -> Training:
     require(options.size is options.width is None, "--size and --width apply to detectors.")
     preset, preprocessing = PRESETS[options.preset], options.preprocessing
-    source = open_source(options.data, preprocessing, store, options.classes, options.validation)
+    source = open_source(
+        options.data, preprocessing, store, options.classes, options.validation, options.condition
+    )
     recipe = preset.recipe_of(options.model, source.simulated, options.epochs, options.brightness)
     how = _with_choices(recipe, options), preset.size_of(options.model, preprocessing.crop)
     subject = subjects.trained(options.model, source, *how, options.seed, store)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from fbua_jax.data.detection import labels as formats
 from fbua_jax.data.detection.labels import Labels
 from fbua_jax.data.files import IMAGE_SUFFIXES, few, is_image
+from fbua_jax.data.listing import standard_splits
+from fbua_jax.data.pixels import Decoded, read_pixels
 from fbua_jax.data.places import split_named
 from fbua_jax.errors import InputError, require
 
@@ -21,8 +23,9 @@ _CLASS_LISTS = re.compile(r"classes\.txt|labels\.txt|.*\.(names|labels|ya?ml)", 
 
 
 class Entry(NamedTuple):
-    file: PurePosixPath
+    id: str
     labels: Labels
+    read: Callable[[float | None], Decoded]  # given the scale
 
 
 class _Label(NamedTuple):
@@ -87,10 +90,9 @@ def survey(root: Path, files: Sequence[PurePosixPath]) -> tuple[dict[str, list[E
         notes.append(f"Read {len(bare):,} with no label file as having no ships: {few(bare)}.")
     splits = defaultdict(list)
     for file, label in found.items():
-        splits[split_of[file]].append(Entry(file, label.read() if label else Labels()))
-    if "val" in splits and "test" not in splits:
-        splits["test"] = splits.pop("val")
-    return {s: splits[s] for s in ("train", "val", "test", "all") if s in splits}, notes
+        labels = label.read() if label else Labels()
+        splits[split_of[file]].append(Entry(str(file), labels, partial(read_pixels, root / file)))
+    return standard_splits(splits), notes
 
 
 def _best_format(

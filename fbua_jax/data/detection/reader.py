@@ -3,15 +3,17 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
+from fbua_jax.data import prepared
 from fbua_jax.data.dataset import MAX_BYTES, Dataset, assemble
 from fbua_jax.data.detection.labels import Box, Labels
-from fbua_jax.data.detection.layout import survey
+from fbua_jax.data.detection.layout import Entry, holds_boxes, survey
 from fbua_jax.data.files import few, list_files, root_of
 from fbua_jax.data.names import class_key, find_class
-from fbua_jax.data.pixels import check_scale, read_pixels
+from fbua_jax.data.pixels import check_scale, to_pixels
 from fbua_jax.data.scenes import Scene, Scenes
 from fbua_jax.errors import require
 
@@ -28,14 +30,15 @@ def read_scenes(
     """Read images with YOLO, Pascal VOC or COCO labels.
 
     Args:
-        path: The folder.
+        path: The folder, or `tfds:NAME`.
         size: Rescale each image so that its longer side is this. By default, leave it as it is.
         scale: The raw magnitude that maps to white, for 16-bit and float files.
         classes: The classes to read, in order. By default all that have a box, sorted by name.
     """
     check_scale(scale)
     root = root_of(path)
-    entries, notes = survey(root, list_files(root))
+    is_prepared = str(path).startswith(prepared.PREFIX)
+    entries, notes = _prepared(str(path)) if is_prepared else survey(root, list_files(root))
     every = [entry for split in entries.values() for entry in split]
     require(
         4 * len(every) * (size or 0) ** 2 <= MAX_BYTES,
@@ -48,12 +51,12 @@ def read_scenes(
     splits, resized = {}, []
     for split, rows in entries.items():
         scenes = []
-        for file, labels in rows:
-            image, remark = read_pixels(root / file, scale)
+        for file, labels, read in rows:
+            image, remark = read(scale)
             boxes, changes = _boxes(labels, image.shape[::-1], label_of)
             remarks.update([remark, *changes])
             resized += [file] if labels.size not in (None, image.shape[::-1]) else []
-            scene = Scene(str(file), image, boxes)
+            scene = Scene(file, image, boxes)
             scenes.append(scene.fitted(size) if size else scene)
         splits[split] = Scenes(tuple(scenes), names)
     # Public sets hold a few wrong sizes; where most are wrong, the images have been rescaled.
@@ -63,8 +66,29 @@ def read_scenes(
         "Use the original images, or rescale the labels too.",
     )
     notes += [f"The labels state another size for {few(resized)}."] if resized else []
-    name = root.resolve().name
+    name = str(path) if is_prepared else root.resolve().name
     return assemble(name, splits, notes, remarks, lambda s: [scene.content for scene in s.items])
+
+
+def holds_scenes(path: str | os.PathLike[str]) -> bool:
+    """Whether `read_scenes` is the reader for this data, and not `read`."""
+    if str(path).startswith(prepared.PREFIX):
+        return prepared.has_boxes(str(path))
+    return root_of(path).is_dir() and holds_boxes(list_files(root_of(path)))
+
+
+def _prepared(spec: str) -> tuple[dict[str, list[Entry]], list[str]]:
+    names, (splits, notes) = prepared.box_names(spec), prepared.records(spec)
+
+    def entry(record: dict) -> Entry:
+        name, objects = prepared.text(record["id"]), record["objects"]
+        origin, pairs = f"{name} of {spec}", zip(objects["label"], objects["bbox"], strict=True)
+        boxes = [Box(names[label], tuple(box[[1, 0, 3, 2]]), origin) for label, box in pairs]
+        return Entry(
+            name, Labels(boxes, relative=True), partial(to_pixels, record["image"], origin)
+        )
+
+    return {split: list(map(entry, own)) for split, own in splits.items()}, notes
 
 
 def _classes(

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,14 @@ from fbua_jax.settings import Preprocessing, check_scene_size
 from fbua_jax.simulate.sea import sea_scene
 from fbua_jax.store import Store
 from fbua_jax.studies import choices, subjects
-from fbua_jax.studies.sources import Source, in_memory, plugin_dataset, simulated_world, two_splits
+from fbua_jax.studies.sources import (
+    Source,
+    in_memory,
+    is_users_function,
+    plugin_dataset,
+    simulated_world,
+    two_splits,
+)
 from fbua_jax.studies.subjects import Subject
 from fbua_jax.threat import Threat
 
@@ -67,7 +73,7 @@ def open_scenes(
     if world is not None:
         require(not classes, "--classes applies to folders; simulated scenes hold only ships.")
         dataset = _simulated(world, preset)
-    elif is_plugin(spec) and not Path(spec).exists():
+    elif is_users_function(spec):
         dataset = plugin_dataset(spec, Scenes)
         splits = {
             name: Scenes(tuple(scene.fitted(preset.size) for scene in s.items), s.classes)

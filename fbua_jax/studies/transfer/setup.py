@@ -53,7 +53,12 @@ def prepare(options: TransferOptions) -> Setup:
     other_world = f"sim:{0 if simulated_world(options.substitute_data) == 1 else 1}"
     victim_spec = other_world if options.mstar is None else options.mstar
     victim_data = open_source(
-        victim_spec, options.preprocessing, store, options.classes, options.validation
+        victim_spec,
+        options.preprocessing,
+        store,
+        options.classes,
+        options.validation,
+        options.condition,
     )
     validation = options.validation and simulated_world(options.substitute_data) is None
     substitute_data = open_source(

@@ -1,0 +1,76 @@
+"""The model under audit: a saved one of ours, or an ONNX file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fbua_jax.data import Chips
+from fbua_jax.errors import require
+from fbua_jax.evaluate import Predictor
+from fbua_jax.models.onnx_file import OnnxClassifier
+from fbua_jax.options import AuditOptions
+from fbua_jax.settings import Preprocessing
+from fbua_jax.store import Job, Store, saving
+from fbua_jax.studies import subjects
+from fbua_jax.studies.crafting import has_labels_for
+from fbua_jax.studies.sources import Source, open_source
+from fbua_jax.types import Model
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    name: str
+    classes: tuple[str, ...]  # in the order of its scores
+    source: Source[Chips]
+    job: Job  # what it leaves in the store changes when the model does
+    predict: Predictor
+    model: Callable[[], Model] | None = None  # where there are gradients
+    defence: str = ""
+
+    def chips(self, split: str) -> Chips:
+        """Cropped, and in the model's own labels."""
+        chips = getattr(self.source, split).load()
+        return chips.cropped(self.source.preprocessing.crop).relabelled(self.classes)
+
+
+def open_target(options: AuditOptions, store: Store) -> Target:
+    given = {name: getattr(options, name) for name in ("crop", "scale", "mean", "std")}
+    given = {name: value for name, value in given.items() if value is not None}
+
+    def source_with(preprocessing: Preprocessing) -> Source[Chips]:
+        return open_source(
+            options.data,
+            preprocessing,
+            store,
+            options.classes,
+            options.validation,
+            options.condition,
+        )
+
+    path = Path(options.model)
+    if path.suffix.lower() == ".onnx" or path.is_file():
+        classifier = OnnxClassifier(path, Preprocessing(**given))
+        source = source_with(classifier.preprocessing)
+        require(
+            classifier.num_classes == len(source.classes),
+            f"{path} gives {classifier.num_classes} scores, but the data has "
+            f"{len(source.classes)} classes. List the model's, in its order, with --classes.",
+        )
+        marks = {"content": classifier.fingerprint}
+        job = Job("copy", path.name, marks, saving(lambda progress: marks))
+        return Target(path.stem, source.classes, source, job, classifier)
+    subject = subjects.saved(options.model, options.allow, store)
+    own = subject.network.preprocessing
+    subjects.require_same_pixels(subject, replace(own, **given))
+    require(replace(own, **given) == own, f"{path} carries its own --mean and --std; drop them.")
+    source = source_with(own)
+    require(has_labels_for(subject, source), f"{path} has other classes than the simulated chips.")
+    return Target(
+        subject.name,
+        subject.classes,
+        source,
+        subject.job,
+        lambda images: subject.predictor(images),
+        lambda: subject.model,
+        subject.defence,
+    )
