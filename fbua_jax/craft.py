@@ -1,15 +1,14 @@
 """The crafting loop: run a universal attack over chips."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from itertools import islice
+from itertools import count, islice
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from fbua_jax.data import Chips, Scenes
-from fbua_jax.detect import canvas_of, letterbox
+from fbua_jax.detect import letterbox
 from fbua_jax.devices import compile_step, replicate
 from fbua_jax.errors import require
 from fbua_jax.evaluate import adding, predictor, scores
@@ -88,9 +87,17 @@ def craft_on_scenes(
     progress: Progress = silent,
 ) -> Crafted:
     """Craft a square δ against a detector. Scenes meet its top left."""
-    side = max(canvas_of(scene)[1] for scene in scenes.items)
-    order = _batches(np.random.default_rng(seed), np.zeros(len(scenes)), settings.batch, ())
-    batches = (replace(letterbox(scenes, rows, (side, side)), mask=rows >= 0) for rows in order)
+    rng, groups = np.random.default_rng(seed), list(scenes.by_canvas().items())
+    side, shares = (
+        max(max(canvas) for canvas, _ in groups),
+        [len(own) / len(scenes) for _, own in groups],
+    )
+
+    def draw(_: int) -> Batch:
+        canvas, alike = groups[rng.choice(len(groups), p=shares)]
+        return letterbox(scenes, rng.choice(alike, settings.batch), canvas)
+
+    batches = map(draw, count())
     steps = count_steps(attack, settings, len(scenes))
     return _descend(attack, replicate(model), batches, steps, side, threat, seed, progress)
 

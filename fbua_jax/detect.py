@@ -10,10 +10,9 @@ from jax.tree_util import Partial
 from jaxtyping import Array, PRNGKeyArray
 
 from fbua_jax import boxes
-from fbua_jax.data import Scene, Scenes
+from fbua_jax.data import Scenes
 from fbua_jax.errors import require
 from fbua_jax.evaluate import runner
-from fbua_jax.settings import CELL, low_canvas
 from fbua_jax.threat import at_rms
 from fbua_jax.types import Batch, Images, Model, Output, PerImage, Progress, silent
 
@@ -35,17 +34,10 @@ def letterbox(scenes: Scenes, rows: Sequence[int] | np.ndarray, canvas: tuple[in
     return Batch(images, labels, ids=np.array([scene.key for scene in chosen]), extent=extent)
 
 
-def canvas_of(scene: Scene) -> tuple[int, int]:
-    """Square, or three quarters as high if that will do. Each further shape costs a compile."""
-    side = -(-max(scene.image.shape) // CELL) * CELL
-    return low_canvas(side) if len(scene.image) <= low_canvas(side)[0] else (side, side)
-
-
 def _blocks(scenes: Scenes, progress: Progress) -> Iterator[tuple[np.ndarray, Batch]]:
-    canvases, done = list(map(canvas_of, scenes.items)), 0
-    for canvas in dict.fromkeys(canvases):
-        alike = np.flatnonzero([own == canvas for own in canvases])
-        for rows in np.split(alike, range(_BLOCK, len(alike), _BLOCK)):
+    done = 0
+    for canvas, alike in scenes.by_canvas().items():
+        for rows in np.split(np.array(alike), range(_BLOCK, len(alike), _BLOCK)):
             progress(done, len(scenes))
             yield rows, letterbox(scenes, rows, canvas)
             done += len(rows)

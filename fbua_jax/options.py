@@ -218,9 +218,9 @@ class AuditOptions(Conditioned):
     """Side of the centre crop. By default the model's, or 88."""
     scale: float | None = None
     """Raw magnitude that maps to white. By default the model's."""
-    mean: float | None = None
-    """For an ONNX file: subtracted from pixels in [0, 1] before they go in."""
-    std: float | None = None
+    mean: tuple[float, ...] = ()
+    """For an ONNX file: subtracted from pixels in [0, 1]. One value, or one for each channel."""
+    std: tuple[float, ...] = ()
     """For an ONNX file: then divides them. For a model that takes 0 to 255, pass 0.00392157."""
     validation: Flag = False
     """Score on validation chips and leave the test split alone."""

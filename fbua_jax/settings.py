@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from fbua_jax.errors import InputError, require
 
@@ -117,9 +117,9 @@ def check_scene_size(size: int) -> int:
     return size
 
 
-def low_canvas(size: int) -> tuple[int, int]:
-    """The height and width that hold a landscape scene: three quarters of a square."""
-    return -(-3 * size // (4 * CELL)) * CELL, size
+def given(**values: Any) -> dict[str, Any]:
+    """The options that the user set."""
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def check_seed(seed: int) -> int:

@@ -166,7 +166,7 @@ def train(
 
 def _augmentation(network: Network, images: Chips | Scenes, recipe: Recipe) -> Draw:
     if network.detects and isinstance(images, Scenes) and isinstance(recipe, SceneRecipe):
-        return scene_batches(images, network.size, recipe)
+        return scene_batches(images, recipe)
     if not network.detects and isinstance(images, Chips):
         return chip_batches(images, network.preprocessing.crop, recipe)
     raise InputError("A classifier trains on Chips, and a detector on Scenes with a SceneRecipe.")

@@ -15,7 +15,6 @@ from fbua_jax import InputError, Threat, data, perturbations, white_box
 from fbua_jax.attacks.query import query_search
 from fbua_jax.cli import main
 from fbua_jax.models.onnx_file import OnnxClassifier
-from fbua_jax.settings import Preprocessing
 from fbua_jax.studies.audit.ladder import _mask_target
 from fbua_jax.threat import resize
 
@@ -54,7 +53,7 @@ def write_onnx(file, weights=WEIGHTS, shape=("n", 1, CROP, CROP), softmax=False,
     ],
 )
 def test_every_export_gives_the_same_scores(how, tmp_path):
-    predict = OnnxClassifier(write_onnx(tmp_path / "é m.onnx", **how), Preprocessing(CROP))
+    predict = OnnxClassifier(write_onnx(tmp_path / "é m.onnx", **how), CROP, 3)
     expected = CHIPS.images[:7].reshape(7, -1) @ WEIGHTS + BIAS
     np.testing.assert_allclose(
         log_softmax(predict(CHIPS.images[:7]), 1), log_softmax(expected, 1), atol=1e-4
@@ -64,7 +63,7 @@ def test_every_export_gives_the_same_scores(how, tmp_path):
 def test_another_size_with_a_mean_and_deviation(tmp_path):
     weights = np.random.default_rng(0).normal(size=(24 * 24, 3))
     file = write_onnx(tmp_path / "m.onnx", weights, ("n", 1, 24, 24))
-    got = OnnxClassifier(file, Preprocessing(CROP, mean=0.2, std=0.5))(CHIPS.images[:2])
+    got = OnnxClassifier(file, CROP, 3, [0.2], [0.5])(CHIPS.images[:2])
     inputs = (np.asarray(resize(CHIPS.images[:2], 24)) - 0.2) / 0.5
     np.testing.assert_allclose(got, inputs.reshape(2, -1) @ weights + BIAS, atol=1e-4)
 
@@ -74,12 +73,12 @@ def test_new_weights_in_a_side_file_are_noticed_and_a_lost_one_is_named(tmp_path
         (tmp_path / "side.data").unlink(missing_ok=True)
         saving = {"save_as_external_data": True, "location": "side.data", "size_threshold": 0}
         file = write_onnx(tmp_path / "m.onnx", weights, **saving)
-        return OnnxClassifier(file, Preprocessing(CROP)).fingerprint
+        return OnnxClassifier(file, CROP, 3).fingerprint
 
     assert fingerprint(WEIGHTS) == fingerprint(WEIGHTS) != fingerprint(1.01 * WEIGHTS)
     (tmp_path / "side.data").unlink()
     with pytest.raises(InputError, match=r"side\.data"):
-        OnnxClassifier(tmp_path / "m.onnx", Preprocessing(CROP))
+        OnnxClassifier(tmp_path / "m.onnx", CROP, 3)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -89,7 +88,7 @@ def test_a_pytorch_export(tmp_path):
     layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 3, CROP - 2)
     network, x = nn.Sequential(*layers).eval(), torch.tensor(CHIPS.images[:5]).permute(0, 3, 1, 2)
     torch.onnx.export(network, x[:1], tmp_path / "m.onnx", dynamo=False)
-    got = OnnxClassifier(tmp_path / "m.onnx", Preprocessing(CROP))(CHIPS.images[:5])
+    got = OnnxClassifier(tmp_path / "m.onnx", CROP, 3)(CHIPS.images[:5])
     np.testing.assert_allclose(got, network(x).detach().flatten(1), atol=1e-5)
 
 
@@ -111,9 +110,10 @@ def test_both_searches_reach_the_best_perturbation_of_a_linear_model():
     labels = predict(images).argmax(1)
     best = max(fooled(np.array(corner) @ quarters) for corner in product((-eps, eps), repeat=4))
     asked.clear()
-    delta, used = query_search(predict, images, labels, Threat(eps), 20_000)
+    delta, used, sloped = query_search(predict, images, labels, Threat(eps), 20_000)
     assert used == sum(asked) <= 20_000 and abs(delta).max() <= np.float32(eps)
-    assert fooled(delta) > 0.7 * best
+    assert sloped and fooled(delta) > 0.7 * best
+    assert not query_search(lambda x: np.ones((len(x), 2)), images, labels, Threat(eps), 1000)[2]
     chips = data.Chips(images, labels, tuple(map(str, range(400))), ("a", "b"))
     assert fooled(white_box.strongest(toys.linear(weights), chips, Threat(eps)).delta) > 0.9 * best
 

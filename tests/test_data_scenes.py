@@ -109,8 +109,18 @@ def test_every_spelling_gives_the_same_boxes(tree, labels):
             | {"test/_annotations.coco.json": coco("a.png", bbox=[1, 1, 0, 0])},
         ),
         (
+            "JPEGImages/a JPEGImages/b SegmentationClass/a JPEGImages_BBox_GT/b",
+            {"Annotations/a.xml": voc(), "Annotations/b.xml": voc([]), "labelTxt/a.txt": "x"}
+            | {"2007_train.txt": "C:\\my data\\a.png 1,1,9,9,0", "ship_test.txt": "b  1"},
+        ),
+        (
+            "images/trainval/a images/val/b",
+            {"labels/trainval/a.txt": YOLO, "labels/test/b.txt": ""}
+            | {"hyp.yaml": "", "log.json": "{}\n{}"},
+        ),
+        (
             "images/a images/b",
-            {"train.json": coco("a.png"), "test.json": coco("b.png", bbox=[1, 1, 0, 0])},
+            {"ssdd_train.json": coco("a.png"), "ssdd_test.json": coco("b.png", bbox=[1, 1, 0, 0])},
         ),
     ],
 )

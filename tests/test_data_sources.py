@@ -98,9 +98,13 @@ def test_sample_is_split_by_elevation_and_its_halves_are_never_merged(tmp_path):
 def test_conditions_choose_the_test_split(condition, expected, tmp_path):
     folders = [f"{d}_DEG/{own}" for d in (15, 17) for own in ("T72/SN_132", "T72/SN_812", "2S1")]
     write_tree(tmp_path, [f"{own}/x.png" for own in [*folders, "30_DEG/2S1", "30_DEG/A64"]])
+    (tmp_path / "TEST").mkdir()
+    (tmp_path / "15_DEG").rename(tmp_path / "TEST/15_DEG")
     dataset = read(tmp_path, crop=8, condition=condition)
     assert set(dataset.split("train").ids) == {"17_DEG/2S1/x.png", "17_DEG/T72/SN_132/x.png"}
-    assert {name.removesuffix("/x.png") for name in dataset.split("test").ids} == expected
+    assert {
+        name.removeprefix("TEST/").removesuffix("/x.png") for name in dataset.split("test").ids
+    } == expected
     with pytest.raises(InputError, match="no test chips"):
         read(tmp_path, crop=8, condition="depression45")
 

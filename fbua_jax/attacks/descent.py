@@ -73,7 +73,8 @@ def _summed_gradient(
     objective: Objective, model: Model, delta: Delta, batch: Batch
 ) -> tuple[Array, Delta]:
     def summed_loss(delta: Delta, part: Batch) -> Array:
-        losses = objective(model, delta, part)
+        height, width = part.images.shape[1:3]  # a low canvas meets the top of a square δ
+        losses = objective(model, delta[:height, :width], part)
         require(
             losses.shape == (len(part),),
             f"An objective must return one loss an image, here {len(part)}; got {losses.shape}.",

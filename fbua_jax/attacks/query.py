@@ -15,12 +15,16 @@ from fbua_jax.metrics import margins
 from fbua_jax.threat import Threat, resize
 from fbua_jax.types import Progress, silent
 
-MIN_QUERIES = 1000
+_MIN_QUERIES = 1000
 _PAIRS = 64  # images a step; each is queried twice, along a direction of its own
 _DRAWS, _STARTS = 10, 4
 _STAGES = (6, 0.06), (12, 0.25), (24, 0.35)  # grid, and share of the queries; the first, a start
 _JUDGES = 0.005  # share of the queries that judging one candidate takes
 _PROBE, _FIRST_RATE, _LAST_RATE = 0.25, 0.25, 0.05  # shares of the budget
+
+
+def check_queries(queries: int) -> None:
+    require(queries >= _MIN_QUERIES, f"--queries must be {_MIN_QUERIES} or more; got {queries}.")
 
 
 def query_search(
@@ -31,9 +35,10 @@ def query_search(
     queries: int,
     seed: int = 0,
     progress: Progress = silent,
-) -> tuple[np.ndarray, int]:
-    """The perturbation, and how many images were queried, which is at most `queries`."""
-    require(queries >= MIN_QUERIES, f"--queries must be {MIN_QUERIES} or more; got {queries}.")
+) -> tuple[np.ndarray, int, bool]:
+    """The perturbation, how many images were queried, and whether any answer showed a slope."""
+    check_queries(queries)
+    sloped = False
     rng, side, used = np.random.default_rng(seed), images.shape[1], 0
     judges = rng.permutation(len(images))[: min(int(_JUDGES * queries), 512)]
 
@@ -50,6 +55,7 @@ def query_search(
         return (own < 0).mean(), -own.mean()
 
     def refine(delta: np.ndarray, grid: int, share: float) -> np.ndarray:
+        nonlocal sloped
         pairs = min(_PAIRS, int(share * queries) // 2)
         heading = np.zeros((min(grid, side),) * 2 + (1,), np.float32)
         for rate in np.linspace(_FIRST_RATE, _LAST_RATE, int(share * queries) // (2 * pairs)):
@@ -58,6 +64,7 @@ def query_search(
             probes = _PROBE * threat.eps * np.asarray(resize(coarse, side))
             # A chip that is well fooled has no more to give, and one far from it little.
             up, down = (np.tanh(ask(rows, delta + way * probes) / scale * 2) for way in (1, -1))
+            sloped = sloped or bool((up != down).any())
             heading = 0.8 * heading + np.tensordot(down - up, coarse, 1)
             move = resize(heading / (heading.std() + 1e-30), side)
             delta = np.asarray(threat.project(delta + np.float32(rate * threat.eps) * move))
@@ -72,4 +79,4 @@ def query_search(
     best = max([starts[0], *[refine(start, *_STAGES[0]) for start in starts]], key=merit)
     for stage in _STAGES[1:]:
         best = max(refine(best, *stage), best, key=merit)
-    return best, used
+    return best, used, sloped

@@ -12,7 +12,7 @@ from PIL import Image
 
 from fbua_jax.augment.chips import Draw
 from fbua_jax.data import Scene, Scenes
-from fbua_jax.settings import SceneRecipe, low_canvas
+from fbua_jax.settings import SceneRecipe
 from fbua_jax.types import Batch
 
 _MOSAICS = 0.75
@@ -23,9 +23,9 @@ _GAIN, _STRETCH = 1.4, 1.1
 _BLOCK = 8
 
 
-def scene_batches(scenes: Scenes, size: int, recipe: SceneRecipe) -> Draw:
+def scene_batches(scenes: Scenes, recipe: SceneRecipe) -> Draw:
     """Scenes are drawn by weight, so only the shape of the rows counts."""
-    shape, most = low_canvas(size), scenes.most_boxes
+    shape, most = next(iter(scenes.by_canvas())), scenes.most_boxes
     clutter = np.array([_clutter(scene) for scene in scenes.items])
     # Open sea is learnt at once. Nearly all errors are on coasts, which are few.
     weights = np.clip(clutter, *np.percentile(clutter, (40, 90))) + 0.02

@@ -10,7 +10,7 @@ import numpy as np
 
 from fbua_jax.data.dataset import MAX_BYTES
 from fbua_jax.data.files import few
-from fbua_jax.data.listing import Listing, Row, listed
+from fbua_jax.data.listing import Listing, Row, listed, text
 from fbua_jax.data.places import split_named
 from fbua_jax.errors import InputError, require
 
@@ -42,13 +42,17 @@ def list_arrays(file: Path, asked: Sequence[str] | None) -> Listing:
         and ("all" in found) <= (len(found) < 2),
         f"{file} does not hold images and labels for each split. {_EXPECTED}",
     )
-    own_order = None if names is None else list(names.astype(str).ravel())
+    own_order = None if names is None else _texts(names)
     splits = {split: _rows(file, split, own_order, **own) for split, own in found.items()}
     if own_order is None:
         used = {row.name for rows in splits.values() for row in rows}
         own_order = sorted(used, key=int if all(map(str.isdecimal, used)) else str)
     notes = [f"Left out the arrays {few(arrays)}."] if arrays else []
-    return listed(file.stem, splits, list(map(str, own_order)), asked, notes)
+    return listed(file.stem, splits, own_order, asked, notes)
+
+
+def _texts(array: np.ndarray) -> list[str]:
+    return list(map(text, array.ravel().tolist()))
 
 
 def _load(file: Path) -> dict[str, np.ndarray]:
@@ -85,6 +89,6 @@ def _rows(
             f"{file}: the {split} labels must be whole numbers from 0, and positions in `classes`.",
         )
         labels = np.array(names)[labels.astype(int)] if names else labels.astype(int)
-    texts = labels.ravel().astype(str).tolist()
+    texts = _texts(labels)
     require(not names or {*texts} <= {*names}, f"{file}: some {split} labels are not in `classes`.")
-    return [Row(f"{split}/{i}", text, images[i]) for i, text in enumerate(texts)]
+    return [Row(f"{split}/{i}", name, images[i]) for i, name in enumerate(texts)]

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from fbua_jax.data.chips import Chips
 from fbua_jax.data.dataset import Dataset
-from fbua_jax.data.layout import SPLITS
+from fbua_jax.data.listing import SPLITS
 from fbua_jax.data.scenes import Scenes
 from fbua_jax.errors import InputError
 

@@ -7,14 +7,13 @@ from pathlib import Path, PurePosixPath
 
 from fbua_jax.data.detection import holds_boxes
 from fbua_jax.data.files import IMAGE_SUFFIXES, few, is_image, is_phoenix, list_files
-from fbua_jax.data.listing import Entry, Listing
+from fbua_jax.data.listing import SPLITS, Entry, Listing
 from fbua_jax.data.names import MSTAR_CLASSES, STANDARD_SERIALS, class_key, find_class
 from fbua_jax.data.pixels import read_pixels
 from fbua_jax.data.places import SAMPLE, Place, locate
 from fbua_jax.errors import InputError, require
 from fbua_jax.settings import Condition
 
-SPLITS = ("train", "val", "test", "all")
 _TEST_DEPRESSION = {"standard": 15, "version": 15, "depression30": 30, "depression45": 45}
 IGNORED_SUFFIXES = (".db", ".ini", ".htm", ".html", ".txt", ".md", ".csv", ".json")
 EXPECTED = "Expected <class>/<chip>, alone or inside train/ and test/ or 17_DEG/ and 15_DEG/."
@@ -134,6 +133,10 @@ def _assign_splits(
     """Each place's split, or "" for none. A split's folder outranks the depression."""
     by_depression: dict[int | None, str] = {17: "train", tested_at: "test"}
     split_of = {p: p.split or by_depression.get(p.depression, "") for p in places}
+    if tested_at != _TEST_DEPRESSION["standard"]:  # a release's own TEST/ holds chips at 15°
+        return {
+            p: s if s == "train" or p.depression == tested_at else "" for p, s in split_of.items()
+        }
     found = set(split_of.values()) - {""}
     if not found and len({place.depression for place in places}) == 1:
         return dict.fromkeys(places, "all")

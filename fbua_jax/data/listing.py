@@ -11,6 +11,8 @@ from fbua_jax.data.names import class_key, find_class
 from fbua_jax.data.pixels import Decoded, to_pixels
 from fbua_jax.errors import require
 
+SPLITS = "train", "val", "test", "all"
+
 
 class Entry(NamedTuple):
     id: str
@@ -34,12 +36,16 @@ class Row(NamedTuple):
     values: np.ndarray
 
 
+def text(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
 def standard_splits(splits: Mapping[str, list]) -> dict[str, list]:
     """In the usual order. A lone held-out split is `test`."""
     found = {name: rows for name, rows in splits.items() if rows}
     if "val" in found and "test" not in found:
         found["test"] = found.pop("val")
-    return {name: found[name] for name in ("train", "val", "test", "all") if name in found}
+    return {name: found[name] for name in SPLITS if name in found}
 
 
 def listed(

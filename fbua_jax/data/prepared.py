@@ -8,7 +8,7 @@ import numpy as np
 
 from fbua_jax.data.dataset import MAX_BYTES
 from fbua_jax.data.files import MAX_FILES, few
-from fbua_jax.data.listing import Listing, Row, listed, standard_splits
+from fbua_jax.data.listing import Listing, Row, listed, standard_splits, text
 from fbua_jax.data.places import split_named
 from fbua_jax.errors import InputError, require
 
@@ -54,10 +54,6 @@ def records(spec: str) -> tuple[dict[str, list[dict]], list[str]]:
             splits[split] = sorted(rows, key=lambda row: row.get("position", 0))
     left_out = [own for own, split in names.items() if not split]
     return standard_splits(splits), [f"Left out the splits {few(left_out)}."] if left_out else []
-
-
-def text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def list_prepared(spec: str, asked: Sequence[str] | None) -> Listing:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +15,7 @@ from PIL import Image
 
 from fbua_jax.data.names import find_class
 from fbua_jax.errors import require, require_pixels
+from fbua_jax.settings import CELL
 
 Picture = NDArray[np.float32]
 FOLDS = 5
@@ -49,6 +51,13 @@ class Scene:
     def key(self) -> np.uint32:
         """Seeds its noise, so that this does not depend on the scenes around it."""
         return np.uint32(zlib.crc32(self.id.encode(errors="replace")))
+
+    @property
+    def canvas(self) -> tuple[int, int]:
+        """Square, or three quarters as high if that will do. Each further shape costs a compile."""
+        side = -(-max(self.image.shape) // CELL) * CELL
+        low = -(-3 * side // (4 * CELL)) * CELL
+        return low if len(self.image) <= low else side, side
 
     def in_file_pixels(self, boxes: np.ndarray) -> np.ndarray:
         return np.c_[boxes[:, :4] / (self.zoom * 2), boxes[:, 4:]]
@@ -110,6 +119,13 @@ class Scenes:
             for left, top, right, bottom, _ in scene.boxes
         ]
         return self.boxes[:, 4], np.array(means)
+
+    def by_canvas(self) -> dict[tuple[int, int], list[int]]:
+        """The rows of each canvas, the commonest first."""
+        rows = defaultdict(list)
+        for row, scene in enumerate(self.items):
+            rows[scene.canvas].append(row)
+        return dict(sorted(rows.items(), key=lambda pair: -len(pair[1])))
 
     def no_boxes(self, *shape: int) -> NDArray[np.float32]:
         """Labels for a batch of that shape, all of them still padding."""

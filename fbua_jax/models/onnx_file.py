@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,16 @@ _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(do
 class OnnxClassifier:
     """Call it on [n, crop, crop, 1] in [0, 1] to get logits, whatever layout the file wants."""
 
-    def __init__(self, file: Path, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self,
+        file: Path,
+        crop: int,
+        classes: int,
+        mean: Sequence[float] = (0,),
+        std: Sequence[float] = (1,),
+    ) -> None:
         require(file.is_file(), f"The model file {file} does not exist.")
-        self.file, self.preprocessing, self._session = file, preprocessing, _open(file)
+        self.file, self._classes, self._session = file, classes, _open(file)
         inputs = self._session.get_inputs()
         require(
             len(inputs) == 1 and len(inputs[0].shape) == 4 and inputs[0].type in _TYPES,
@@ -32,22 +40,29 @@ class OnnxClassifier:
         batch, *axes = (n if isinstance(n, int) and n > 0 else None for n in self._input.shape)
         self._batch, self._channels_first = batch, axes[0] in (1, 3) or axes[2] not in (1, 3)
         self._channels = axes.pop(0 if self._channels_first else 2) or 1
-        self._side = axes[0] or preprocessing.crop
+        self._side = axes[0] or crop
         require(
             self._channels in (1, 3) and axes[0] == axes[1] and self._side <= MAX_SIZE,
             f"{file} must take square images of 1 or 3 channels, up to {MAX_SIZE} px; it takes "
             f"{self._input.shape}.",
         )
-        crop = preprocessing.crop
+        require(
+            {len(mean), len(std)} <= {1, self._channels},
+            f"--mean and --std take one value, or one for each of {self._channels} channels.",
+        )
+        self._mean = np.array([Preprocessing(mean=own).mean for own in mean], np.float32)
+        self._std = np.array([Preprocessing(std=own).std for own in std], np.float32)
         levels = np.linspace(0.1, 1, 8, dtype=np.float32)[:, None, None, None]
         self._probe = self._run(levels * np.random.default_rng(0).random((8, crop, crop, 1), "f4"))
         self._softmax = self._probe.min() >= 0 and np.allclose(self._probe.sum(1), 1, atol=1e-2)
-        self.num_classes = self._probe.shape[1]
 
     @property
     def fingerprint(self) -> str:
-        """Of the file, and of its answers, since weights may lie in a file beside it."""
-        return hashlib.sha256(digest(self.file).encode() + self._probe.tobytes()).hexdigest()
+        """Of the file, the files beside it that it names, and how it is fed."""
+        content = self.file.read_bytes()
+        named = [f for f in sorted(self.file.parent.iterdir()) if os.fsencode(f.name) in content]
+        files = digest(self.file, *filter(Path.is_file, named))
+        return hashlib.sha256(files.encode() + self._probe.tobytes()).hexdigest()
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         scores = self._run(images)
@@ -61,7 +76,7 @@ class OnnxClassifier:
 
     def _call(self, images: np.ndarray) -> np.ndarray:
         x = np.asarray(resize(images, self._side))
-        x = ((x - self.preprocessing.mean) / self.preprocessing.std).repeat(self._channels, 3)
+        x = (x.repeat(self._channels, 3) - self._mean) / self._std
         x = x.transpose(0, 3, 1, 2) if self._channels_first else x
         try:
             feed = {self._input.name: np.ascontiguousarray(x, _TYPES[self._input.type])}
@@ -71,10 +86,15 @@ class OnnxClassifier:
                 f"{self.file} fails on images of shape {list(x.shape)}: {_line(error)} "
                 "Check --crop."
             ) from error
-        for own in map(np.asarray, outputs):
-            if own.dtype.kind == "f" and own.size > len(x) and own.size == len(x) * own.shape[1]:
+        floats = [own for own in map(np.asarray, outputs) if own.dtype.kind == "f"]
+        for own in floats:
+            if own.size == len(x) * self._classes:
                 return own.reshape(len(x), -1).astype(np.float32)
-        raise InputError(f"{self.file} has no output with a score for each of two or more classes.")
+        raise InputError(
+            f"{self.file} gives {' or '.join(str(own.size // len(x)) for own in floats) or 'no'} "
+            f"scores, but the data has {self._classes} classes. List the model's, in its order, "
+            "with --classes."
+        )
 
 
 def _open(file: Path) -> Any:

@@ -10,7 +10,7 @@ from fbua_jax import evaluate, perturbations
 from fbua_jax.errors import require
 from fbua_jax.options import CraftOptions
 from fbua_jax.presets import PRESETS
-from fbua_jax.settings import Preprocessing, check_seed, parse_eps
+from fbua_jax.settings import Preprocessing, check_seed, given, parse_eps
 from fbua_jax.store import Job, Store
 from fbua_jax.studies import subjects
 from fbua_jax.studies.aim import Aim
@@ -28,8 +28,7 @@ def run(options: CraftOptions, side_by_side: bool = False) -> None:
     store = Store(options.store) if options.store else users_store()
     team = [subjects.saved(folder, options.allow, store) for folder in options.model]
     usual = team[0].network.preprocessing if team else Preprocessing()
-    given: dict = {"crop": options.crop, "scale": options.scale}
-    preprocessing = replace(usual, **{k: value for k, value in given.items() if value is not None})
+    preprocessing = replace(usual, **given(crop=options.crop, scale=options.scale))
     for subject in team:
         subjects.require_same_pixels(subject, preprocessing)
     source = open_source(options.data, preprocessing, store, options.classes)

@@ -77,8 +77,12 @@ def open_source(
     classes: Sequence[str] | None = None,
     validation: bool = False,
     condition: Condition = "standard",
+    training: bool = True,
 ) -> Source[Chips]:
-    """With `validation`, the test split is left alone and validation chips take its place."""
+    """With `validation`, the test split is left alone and validation chips take its place.
+
+    Without `training`, a lone split is scored whole.
+    """
     require(spec, "The data's path is empty. Is a shell variable unset?")
     crop, world = preprocessing.crop, simulated_world(spec)
     if world is not None:
@@ -101,8 +105,11 @@ def open_source(
             classes=classes or None,
             condition=condition,
         )
-    training, held, notes = two_splits(dataset, validation, data.hold_out)
-    train, test = in_memory(training), in_memory(held.cropped(crop))
+    if not training and len(dataset.splits) == 1:
+        (lone,) = dataset.splits.values()
+        dataset = replace(dataset, splits={"train": lone, "test": lone})
+    trained_on, held, notes = two_splits(dataset, validation, data.hold_out)
+    train, test = in_memory(trained_on), in_memory(held.cropped(crop))
     return Source(dataset.name, dataset.classes, preprocessing, train, test, notes=notes)
 
 

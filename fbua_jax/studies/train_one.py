@@ -13,7 +13,7 @@ from fbua_jax.options import TrainOptions
 from fbua_jax.plugins import resolve
 from fbua_jax.presets import PRESETS
 from fbua_jax.report.results import Row, to_csv
-from fbua_jax.settings import Recipe, check_seed
+from fbua_jax.settings import Recipe, check_seed, given
 from fbua_jax.store import Arrays, Job, Store, saving
 from fbua_jax.studies import outputs, subjects
 from fbua_jax.studies.runner import run_jobs
@@ -49,8 +49,7 @@ def run(options: TrainOptions, side_by_side: bool = False) -> None:
 
 
 def _with_choices(recipe: R, options: TrainOptions) -> R:
-    given: dict = {"batch": options.batch, "rate": options.rate}
-    return replace(recipe, **{name: value for name, value in given.items() if value is not None})
+    return replace(recipe, **given(batch=options.batch, rate=options.rate))
 
 
 def _classifier(options: TrainOptions, store: Store) -> Training:
@@ -92,6 +91,10 @@ def _classifier(options: TrainOptions, store: Store) -> Training:
 
 
 def _detector(options: TrainOptions, store: Store) -> Training:
+    require(
+        options.condition == "standard" and not options.brightness,
+        "--condition and --brightness apply to classifiers.",
+    )
     preset = setup.chosen_preset(options.preset, options.data, options)
     source, name = setup.open_scenes(options.data, preset, options), options.model
     how = _with_choices(preset.recipe, options), preset.size, options.seed, store

@@ -59,7 +59,7 @@ def read_names(file: Path) -> dict[int, str]:
     if file.suffix.lower() not in (".yaml", ".yml"):
         return dict(enumerate(filter(None, lines)))
     try:
-        names = yaml.load(_content(file), yaml.BaseLoader).get("names", [])
+        names = (yaml.load(_content(file), yaml.BaseLoader) or {}).get("names", [])
         if isinstance(names, dict):
             return {int(number): str(name) for number, name in names.items()}
         return dict(enumerate([names] if isinstance(names, str) else map(str, names)))
@@ -140,7 +140,7 @@ def read_coco(file: Path) -> dict[str, Labels]:
 
 
 def _coco_images(content: dict, file: Path) -> Iterator[tuple[str, Labels]]:
-    names = {str(kind["id"]): str(kind["name"]) for kind in content["categories"]}
+    names = {str(kind["id"]): str(kind["name"]).strip() for kind in content["categories"]}
     boxes: dict[str, list[Box]] = {str(image["id"]): [] for image in content["images"]}
     require(len(boxes) == len(content["images"]), f"{file} gives two images the same id.")
     for number, found in enumerate(content["annotations"], 1):

@@ -10,8 +10,10 @@ import numpy as np
 from fbua_jax.data import prepared
 from fbua_jax.data.dataset import MAX_BYTES, Dataset, assemble
 from fbua_jax.data.detection.labels import Box, Labels
-from fbua_jax.data.detection.layout import Entry, holds_boxes, survey
+from fbua_jax.data.detection.layout import Entry, survey
+from fbua_jax.data.detection.paths import holds_boxes
 from fbua_jax.data.files import few, list_files, root_of
+from fbua_jax.data.listing import text
 from fbua_jax.data.names import class_key, find_class
 from fbua_jax.data.pixels import check_scale, to_pixels
 from fbua_jax.data.scenes import Scene, Scenes
@@ -81,7 +83,7 @@ def _prepared(spec: str) -> tuple[dict[str, list[Entry]], list[str]]:
     names, (splits, notes) = prepared.box_names(spec), prepared.records(spec)
 
     def entry(record: dict) -> Entry:
-        name, objects = prepared.text(record["id"]), record["objects"]
+        name, objects = text(record["id"]), record["objects"]
         origin, pairs = f"{name} of {spec}", zip(objects["label"], objects["bbox"], strict=True)
         boxes = [Box(names[label], tuple(box[[1, 0, 3, 2]]), origin) for label, box in pairs]
         return Entry(

@@ -91,8 +91,7 @@ class Ladder:
         def search(progress: Progress) -> Crafted:
             chips = self.target.chips("train")
             how = self.threat, queries, self.seed, progress
-            delta, used = query_search(self.target.predict, chips.images, chips.labels, *how)
-            return Crafted(delta, used, moved=True)
+            return Crafted(*query_search(self.target.predict, chips.images, chips.labels, *how))
 
         return [self._crafted("query", search, queries=queries)]
 
@@ -135,7 +134,7 @@ class Ladder:
         def make(folder: Path, progress: Progress) -> None:
             crafting.keep(search(progress), meta, folder)
 
-        settings |= {"meta": meta, "data": source.train.digest, "audit": VERSION}
+        settings |= {"meta": meta, "data": source.train.digest, "audit": [VERSION, attacks.VERSION]}
         origin = Job("craft", rung, settings, make, (self.target.job, *source.train.needs))
 
         def delta() -> np.ndarray:

@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from fbua_jax.attacks.query import MIN_QUERIES
+from fbua_jax.attacks.query import check_queries
 from fbua_jax.errors import require
 from fbua_jax.files import npz
 from fbua_jax.options import AuditOptions, Rung
@@ -26,7 +26,8 @@ def run(options: AuditOptions, side_by_side: bool = False) -> bool:
     threat, asked = Threat(parse_eps(options.eps), options.norm), _rungs(options)
     outputs.check_free(options.out, outputs.STUDY_FILES)
     store = Store(options.store or options.out / "store")
-    ladder = Ladder(open_target(options, store), threat, check_seed(options.seed), store)
+    target = open_target(options, store, training=bool(asked & {"query", "white_box"}))
+    ladder = Ladder(target, threat, check_seed(options.seed), store)
     files = choices.files(options.perturbation, [threat.eps], threat.norm, ladder.side)
     choices.require_distinct("perturbations", [*ACCESS, "fgsm", "pgd", "ddn", *files])
     run_jobs([ladder.clean.job, ladder.masked.job], store)
@@ -64,7 +65,7 @@ def _rungs(options: AuditOptions) -> set[Rung]:
         options.fail_above is None or 0 <= options.fail_above <= 1,
         f"--fail-above is a fraction, such as 0.3 for 30%; got {options.fail_above}.",
     )
-    require(options.queries >= MIN_QUERIES, f"--queries must be {MIN_QUERIES} or more.")
+    check_queries(options.queries)
     asked = set(options.only) or set(ACCESS) - {"per_image"}
     return asked | {"per_image"} if options.per_image else asked
 

@@ -9,7 +9,7 @@ from fbua_jax.errors import require
 from fbua_jax.evaluate import Predictor
 from fbua_jax.models.onnx_file import OnnxClassifier
 from fbua_jax.options import AuditOptions
-from fbua_jax.settings import Preprocessing
+from fbua_jax.settings import Preprocessing, given
 from fbua_jax.store import Job, Store, saving
 from fbua_jax.studies import subjects
 from fbua_jax.studies.crafting import has_labels_for
@@ -33,36 +33,26 @@ class Target:
         return chips.cropped(self.source.preprocessing.crop).relabelled(self.classes)
 
 
-def open_target(options: AuditOptions, store: Store) -> Target:
-    given = {name: getattr(options, name) for name in ("crop", "scale", "mean", "std")}
-    given = {name: value for name, value in given.items() if value is not None}
+def open_target(options: AuditOptions, store: Store, training: bool) -> Target:
+    """`training` says whether any rung needs training chips."""
+    asked = given(crop=options.crop, scale=options.scale)
 
     def source_with(preprocessing: Preprocessing) -> Source[Chips]:
-        return open_source(
-            options.data,
-            preprocessing,
-            store,
-            options.classes,
-            options.validation,
-            options.condition,
-        )
+        how = options.classes, options.validation, options.condition, training
+        return open_source(options.data, preprocessing, store, *how)
 
     path = Path(options.model)
     if path.suffix.lower() == ".onnx" or path.is_file():
-        classifier = OnnxClassifier(path, Preprocessing(**given))
-        source = source_with(classifier.preprocessing)
-        require(
-            classifier.num_classes == len(source.classes),
-            f"{path} gives {classifier.num_classes} scores, but the data has "
-            f"{len(source.classes)} classes. List the model's, in its order, with --classes.",
-        )
+        source = source_with(Preprocessing(**asked))
+        shape = source.preprocessing.crop, len(source.classes)
+        classifier = OnnxClassifier(path, *shape, options.mean or (0,), options.std or (1,))
         marks = {"content": classifier.fingerprint}
         job = Job("copy", path.name, marks, saving(lambda progress: marks))
         return Target(path.stem, source.classes, source, job, classifier)
     subject = subjects.saved(options.model, options.allow, store)
     own = subject.network.preprocessing
-    subjects.require_same_pixels(subject, replace(own, **given))
-    require(replace(own, **given) == own, f"{path} carries its own --mean and --std; drop them.")
+    subjects.require_same_pixels(subject, replace(own, **asked))
+    require(not options.mean + options.std, f"{path} carries its own --mean and --std; drop them.")
     source = source_with(own)
     require(has_labels_for(subject, source), f"{path} has other classes than the simulated chips.")
     return Target(

@@ -124,7 +124,11 @@ class Verdict:
     def _warnings(self) -> list[str]:
         accuracy = self.accuracy(self.ladder.clean).value
         lines = [subjects.accuracy_warning(self.target.name, accuracy, len(self.chips.classes))]
-        lines += [f"{p.attack} failed: it met no gradient." for p in self.probes if self.failed(p)]
+        lines += [
+            f"{p.attack} failed: it found no slope to follow."
+            for p in self.probes
+            if self.failed(p)
+        ]
         best = {rung: self.strongest(probes) for rung, probes in self.rungs.items()}
         ranked = [(rung, self.fooling(probe)) for rung, probe in best.items() if probe]
         for place, (rung, rate) in enumerate(ranked):

@@ -9,8 +9,9 @@ import numpy as np
 from fbua_jax.detection_metrics import summarised
 from fbua_jax.metrics import Rate
 from fbua_jax.report.blocks import Cell, Finding, beside
-from fbua_jax.report.results import CLEAN, FAILED, Row
+from fbua_jax.report.results import FAILED, Row
 from fbua_jax.store import Arrays
+from fbua_jax.studies.crafting import crafted
 from fbua_jax.studies.ships import trials
 from fbua_jax.studies.ships.plan import Plan
 from fbua_jax.studies.ships.trials import Trial
@@ -39,7 +40,9 @@ class Outcomes:
         return trials.figures(trial, self.arrays(trial), self.arrays(trial.clean))
 
     def failed(self, trial: Trial) -> bool:
-        return trial.attack != CLEAN and bool(trial.eps) and not self.arrays(trial)["rms"].any()
+        made = [crafted(job, self.plan.setup.store) for job in self.plan.origin(trial)]
+        still = not self.arrays(trial)["rms"].any() or any(not own.meta["moved"] for own in made)
+        return bool(trial.eps) and still
 
     def title(self, series: Series) -> str:
         return series[0].title + (" (failed)" if any(map(self.failed, series)) else "")
@@ -79,7 +82,10 @@ class Outcomes:
     def compare(self, own: Series, other: Series, names: tuple[str, str]) -> str:
         """A sentence on a difference in AP50, from the same resamplings of the same scenes."""
         ours, theirs = (np.mean([self.arrays(t)["ap50"][0] for t in s], 0) for s in (own, other))
-        gap = summarised(100 * (ours - theirs), 0)
+        scored = [i for ground in {trial.ground for trial in own} for i in ground.scenes.ids]
+        # Folds are resampled apart, which would count a scene that two of them hold as two.
+        gaps, repeats = 100 * (ours - theirs), len(scored) / len(set(scored))
+        gap = summarised(gaps[0] + (gaps - gaps[0]) * repeats**0.5, 0)
         if gap is None:
             return f"There are no ships on which to compare {names[0]} and {names[1]}."
         verdict = "higher" if gap.low > 0 else "lower" if gap.high < 0 else "not clearly different"

@@ -73,7 +73,9 @@ def _warnings(outcomes: Outcomes) -> list[str]:
     undefended = [t for t in outcomes.read if t.attack == CLEAN and not t.victim.defence]
     weak = {t.victim: trials.warning(t, outcomes.figures(t)) for t in reversed(undefended)}
     failed = [
-        f"{t.title} changed no pixel: it failed." for t in outcomes.read if outcomes.failed(t)
+        f"{t.title} failed: it never moved from its start."
+        for t in outcomes.read
+        if outcomes.failed(t)
     ]
     lines = [simulated * outcomes.plan.setup.data.simulated, *weak.values(), *failed]
     return [line for line in dict.fromkeys(lines) if line]

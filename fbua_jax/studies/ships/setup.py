@@ -14,7 +14,7 @@ from fbua_jax.options import Detecting, ShipOptions
 from fbua_jax.perturbations import Perturbation
 from fbua_jax.plugins import is_plugin
 from fbua_jax.presets import PresetName, ShipPreset, ship_preset
-from fbua_jax.settings import Preprocessing, check_scene_size
+from fbua_jax.settings import Preprocessing, check_scene_size, given
 from fbua_jax.simulate.sea import sea_scene
 from fbua_jax.store import Store
 from fbua_jax.studies import choices, subjects
@@ -51,16 +51,12 @@ def chosen_preset(name: PresetName, spec: str, options: Detecting) -> ShipPreset
         "--crop applies to chips. Scenes are rescaled, to --size.",
     )
     require(options.width is None or 0 < options.width <= 2, "--width must be above 0, up to 2.")
-    preset = replace(preset, **_given(size=options.size, width=options.width))
+    preset = replace(preset, **given(size=options.size, width=options.width))
     check_scene_size(preset.size)
     if options.epochs is None:
         return preset
     recipe = replace(preset.recipe, epochs=options.epochs)
     return replace(preset, recipe=recipe, fold_epochs=min(preset.fold_epochs, options.epochs))
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def open_scenes(
@@ -159,8 +155,8 @@ def _with_choices(preset: ShipPreset, options: ShipOptions, eps: float) -> ShipP
         attacks=names,
         seeds=choices.seeds(options.seeds) or preset.seeds,
         budgets=choices.sweep(options.budgets, preset.budgets, eps),
-        crafting=replace(preset.crafting, **_given(steps=options.steps)),
-        **_given(folds=options.folds, rounds=options.rounds, candidates=options.candidates),
+        crafting=replace(preset.crafting, **given(steps=options.steps)),
+        **given(folds=options.folds, rounds=options.rounds, candidates=options.candidates),
     )
     require(1 <= preset.folds <= FOLDS, f"--folds must be 1 to {FOLDS}; got {preset.folds}.")
     attacks.noe(preset.rounds, preset.candidates)
