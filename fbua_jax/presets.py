@@ -152,7 +152,7 @@ _SHIP_PRESETS: dict[PresetName, ShipPreset] = {
     "cpu": ShipPreset(
         size=320,
         width=0.25,
-        recipe=SceneRecipe(epochs=30),
+        recipe=SceneRecipe(epochs=64),
         fold_epochs=9,
         tuning_epochs=1,
         folds=2,

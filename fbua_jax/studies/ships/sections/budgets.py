@@ -56,6 +56,8 @@ def _reaches(outcomes: Outcomes, name: str, sweep: list[Series]) -> str:
         return ""
     goal = published.TABLE_1[name]["ap50"]
     points = [(outcomes.grey_levels(series), outcomes.ap50(series)) for series in sweep]
+    if outcomes.ap50([sweep[0][0].clean]) <= goal:
+        return f"below it when clean ({goal:.1f})"
     if points[0][1] <= goal:
         return f"{points[0][0]:.3g} or less ({goal:.1f})"
     for (low, above), (high, below) in pairwise(points):
