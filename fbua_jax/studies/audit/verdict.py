@@ -110,7 +110,7 @@ class Verdict:
     def _leaning(self) -> str:
         masked = self.accuracy(self.ladder.masked)
         chance = np.bincount(self.chips.labels).max() / len(self.chips)
-        leans = "leans" if masked.low > chance + 0.1 * (1 - chance) else "shows no sign of leaning"
+        leans = "leans" if masked.low > chance + 0.1 * (1 - chance) else "hardly leans"
         text = (
             f"It {leans} on the clutter: with the target masked out it gets {masked.value:.1%} "
             f"right, where naming the largest class gets {chance:.1%}."
