@@ -25,6 +25,8 @@ _CPU_OPTIONS = {
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
     ),
     "xla_cpu_prefer_vector_width": 512,
+    # Keeps `lax.optimization_barrier` until after fusion, which is what `ops` uses it against.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
 }
 
 

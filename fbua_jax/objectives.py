@@ -9,7 +9,6 @@ from jaxtyping import Array
 
 from fbua_jax.errors import require
 from fbua_jax.losses import Losses, task_loss
-from fbua_jax.threat import perturb
 from fbua_jax.types import Batch, Delta, Model
 
 Objective = Callable[[Model, Delta, Batch], Losses]
@@ -26,7 +25,7 @@ def true_class(model: Model, delta: Delta, batch: Batch) -> Losses:
 def cosine(model: Model, delta: Delta, batch: Batch) -> Losses:
     """The cosine between clean and perturbed logits."""
     clean = model(batch.images).logits if batch.clean is None else batch.clean
-    logits = model(perturb(batch.images, delta)).logits
+    logits = model(batch.plus(delta[None])).logits
     return (clean * logits).sum(-1) / (euclidean(clean) * euclidean(logits))
 
 
@@ -34,7 +33,7 @@ def toward(target: int) -> Objective:
     """The cross-entropy of one class, whatever the label."""
 
     def objective(model: Model, delta: Delta, batch: Batch) -> Losses:
-        logits = model(perturb(batch.images, delta)).logits
+        logits = model(batch.plus(delta[None])).logits
         _check_classes([target], logits)
         labels = jnp.full(len(batch), target)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
@@ -49,7 +48,7 @@ def selective(move: Sequence[int], target: int | None = None) -> Objective:
     """
 
     def objective(model: Model, delta: Delta, batch: Batch) -> Losses:
-        logits = model(perturb(batch.images, delta)).logits
+        logits = model(batch.plus(delta[None])).logits
         _check_classes([*move, target or 0], logits)
         classes = jnp.arange(logits.shape[-1])[None]
         own = classes == batch.labels[:, None]
@@ -64,7 +63,7 @@ def spurious(strength: Strength, on_images: bool) -> Objective:
     """Minus the log of the product of every layer's `strength`, on δ alone or on images plus δ."""
 
     def objective(model: Model, delta: Delta, batch: Batch) -> Losses:
-        features = model(perturb(batch.images, delta) if on_images else delta[None]).features
+        features = model(batch.plus(delta[None]) if on_images else delta[None]).features
         require(features, "fff and gd_uap need a model that lists its activations as features.")
         return -jnp.stack([jnp.log(strength(layer) + _TINY) for layer in features]).sum(0)
 

@@ -72,7 +72,10 @@ class Batch:
 
     def plus(self, deltas: Array) -> Images:
         """Add [1 or n, h, w, c] to the pictures and clip. The letterbox stays as it is."""
-        return jnp.clip(self.images + deltas * self.inside, 0, 1)
+        deltas = deltas if self.extent is None else deltas * self.inside
+        # Flat, because XLA sums a shared δ's gradient slowly when the last axis has length one.
+        moved = self.images.reshape(len(self), -1) + deltas.reshape(len(deltas), -1)
+        return jnp.clip(moved, 0, 1).reshape(self.images.shape)
 
     def padded(self, multiple: int, axis: int = 0) -> Self:
         """Fill up to a multiple of `multiple` rows with masked copies of the last row."""

@@ -99,7 +99,7 @@ def test_average_pool(side):
 
 @pytest.mark.parametrize(
     ("size", "padding", "height", "width"),
-    [(3, 1, 8, 11), (3, 0, 9, 6), (5, 2, 7, 6), (4, 0, 9, 8)],
+    [(3, 1, 8, 11), (3, 0, 9, 6), (5, 2, 7, 6), (4, 0, 9, 8), (6, 0, 12, 10)],
 )
 def test_winograd(size, padding, height, width):
     inputs = normal(2, height, width, 5), normal(size, size, 5, 7)

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from fbua_jax.models.ops import winograd
-from fbua_jax.models.ops.windows import Padding, Pair, pad, phases, taps, transposed
+from fbua_jax.models.ops.windows import Padding, Pair, pad, taps, transposed, unfused
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _LANES = 8  # an input with fewer channels leaves the vector units idle
@@ -54,13 +54,15 @@ def _convolve_narrow(x: Array, kernel: Array, stride: int, padding: int) -> Arra
     """Treat runs of neighbouring columns as channels, under a banded kernel. No data moves."""
     n, height, width, channels = x.shape
     k, _, _, features = kernel.shape
-    outputs = -(-_LANES // (stride * channels))
+    columns = (width + 2 * padding - k) // stride + 1
+    usual = -(-_LANES // (stride * channels))
+    # A last run that overhangs would put a slow pad into the gradient.
+    outputs = next((own for own in (usual, -(-usual // 2), usual + 1) if columns % own == 0), usual)
     run = outputs * stride
     span = -(-(run - stride + k) // run)
     offset = np.arange(span * run)[:, None] - stride * np.arange(outputs)
     band = (offset[..., None] == np.arange(k)).astype(kernel.dtype)
     banded = jnp.einsum("pok,hkcf->hpcof", band, kernel)
-    columns = (width + 2 * padding - k) // stride + 1
     runs = -(-columns // outputs) + span - 1
     x = pad(x, ((padding, padding), (padding, runs * run - width - padding)))
     y = _convolve(
@@ -69,7 +71,15 @@ def _convolve_narrow(x: Array, kernel: Array, stride: int, padding: int) -> Arra
         (stride, 1),
         _NO_PADDING,
     )
-    return y.reshape(n, y.shape[1], -1, features)[:, :, :columns]
+    return _unfused_gradient(y.reshape(n, y.shape[1], -1, features)[:, :, :columns])
+
+
+@jax.custom_vjp
+def _unfused_gradient(x: Array) -> Array:
+    return x
+
+
+_unfused_gradient.defvjp(lambda x: (x, None), lambda _, g: (unfused(g),))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
@@ -93,27 +103,30 @@ _convolve.defvjp(_forward, _backward)
 
 
 def _input_gradient(g: Array, kernel: Array, size: Pair, stride: Pair, padding: Padding) -> Array:
-    flipped = phases(kernel, stride)
-    kh, kw, sh, sw, channels, features = flipped.shape
-    flipped = flipped.reshape(kh, kw, -1, features)
+    """One product gives each tap's share, which is then shifted to where the tap read from.
+
+    So the kernel is not rearranged, and no padding is multiplied.
+    """
+    (kh, kw, _, features), (sh, sw) = kernel.shape, stride
+    shares = jnp.split(_product(g, kernel.reshape(-1, features).T), kh * kw, -1)
+    last_row, last_column = (kh - 1) // sh, (kw - 1) // sw
 
     def correlate(sides: Padding) -> Array:
-        mostly_padding = 4 * g.shape[1] * g.shape[2] * sh * sw < size[0] * size[1]
-        if mostly_padding or channels <= _LANES:
-            y = _multiply_then_shift(g, flipped, sides)
-        else:
-            y = _convolve(g, flipped.swapaxes(2, 3), (1, 1), sides)
-        return y.reshape(*y.shape[:3], sh, sw, channels).swapaxes(2, 3)
+        (top, bottom), (left, right) = sides
 
-    return transposed(correlate, size, (kernel.shape[0], kernel.shape[1]), stride, padding)
+        def shifted(i: int, j: int) -> Array:
+            down, across = i // sh, j // sw
+            rows = top - last_row + down, bottom - down
+            return pad(shares[i * kw + j], (rows, (left - last_column + across, right - across)))
 
+        def phase(row: int, column: int) -> Array:
+            own = [shifted(i, j) for i in range(row, kh, sh) for j in range(column, kw, sw)]
+            return reduce(add, own) if own else jnp.zeros_like(shifted(0, 0))
 
-def _multiply_then_shift(g: Array, kernel: Array, padding: Padding) -> Array:
-    """Correlate with an HWOI kernel without gathering windows of `g` or multiplying padding."""
-    kh, kw, channels, features = kernel.shape
-    products = pad(_product(g, kernel.reshape(-1, features).T), padding)
-    shifted = enumerate(taps(products, (kh, kw)))
-    return reduce(add, (tap[..., i * channels : (i + 1) * channels] for i, tap in shifted))
+        rows = [jnp.stack([phase(i, j) for j in range(sw)], 3) for i in range(sh)]
+        return unfused(jnp.stack(rows, 2))
+
+    return transposed(correlate, size, (kh, kw), stride, padding)
 
 
 def _kernel_gradient(g: Array, x: Array, window: Pair, stride: Pair, padding: Padding) -> Array:

@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from fbua_jax.models.ops.windows import Padding, Pair, pad, phase_taps, phases, taps, transposed
+from fbua_jax.models.ops.windows import (
+    Padding,
+    Pair,
+    pad,
+    phase_taps,
+    phases,
+    taps,
+    transposed,
+    unfused,
+)
 
 
 def max_pool(x: Array, window: int, stride: int, padding: Padding) -> Array:
@@ -18,8 +27,9 @@ def max_pool(x: Array, window: int, stride: int, padding: Padding) -> Array:
 def average_pool(x: Array) -> Array:
     """Average 2 × 2 blocks. An odd last row or column is a block of its own."""
     n, height, width, channels = x.shape
-    x = jnp.pad(x, ((0, 0), (0, height % 2), (0, width % 2), (0, 0)), "edge")
-    return x.reshape(n, x.shape[1] // 2, 2, -1, 2, channels).mean((2, 4))
+    x = jnp.concatenate([x, x[:, height - 1 :]], 1) if height % 2 else x
+    x = jnp.concatenate([x, x[:, :, width - 1 :]], 2) if width % 2 else x
+    return x.reshape(n, x.shape[1] // 2, 2, x.shape[2] // 2, 2, channels).mean((2, 4))
 
 
 def _taps(x: Array, window: int, stride: int, padding: Padding) -> list[Array]:
@@ -51,7 +61,10 @@ def _backward(
         pairs = zip(choices, gradients, strict=True)
         return reduce(add, (jnp.where(made == here, tap, 0) for (made, here), (tap, _) in pairs))
 
-    return (transposed(correlate, size, (window, window), (stride, stride), padding),)
+    def blocks(sides: Padding) -> Array:
+        return unfused(correlate(sides))
+
+    return (transposed(blocks, size, (window, window), (stride, stride), padding),)
 
 
 _max_pool.defvjp(_forward, _backward)

@@ -17,6 +17,11 @@ def pad(x: Array, padding: Padding, value: float = 0) -> Array:
     return lax.pad(x, jnp.asarray(value, x.dtype), [(low, high, 0) for low, high in widths])
 
 
+def unfused(x: Array) -> Array:
+    """`x`, written to memory. A loop fused across reshapes divides its indices, and runs slowly."""
+    return lax.optimization_barrier(x)
+
+
 def taps(x: Array, window: Pair, stride: int = 1) -> list[Array]:
     """For each position in the window, row by row, the pixels that it meets as it slides."""
     n, height, width, channels = x.shape
