@@ -3,25 +3,30 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
+from sides import ANCHOR, Run, Task
 
 from fbua_jax import Batch, Model, Threat, attacks, compile_step, evaluate, models, train
-from fbua_jax.devices import replicate
+from fbua_jax.craft import craft
+from fbua_jax.data import Chips
+from fbua_jax.devices import replicate, split_cores
 from fbua_jax.settings import Recipe
 
 
 def random_model(name: str, size: int) -> Model:
     """Random everywhere, so that no zero gain or unit variance hides a layer from a comparison."""
-    rng, network = np.random.default_rng(0), models.build(name, 10, size)
+    rng, classes = np.random.default_rng(0), tuple("s" if name == "yolov3" else "0123456789")
+    network = models.build(name, len(classes), size, **{"width": 0.25} if name == "yolov3" else {})
 
     def draw(path: tuple, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
         if path[-1].key == "kernel":
             return rng.standard_normal(leaf.shape, np.float32) * (leaf.shape[-1] / leaf.size) ** 0.5
-        centre = path[-1].key in ("scale", "var")
+        centre = {"scale": 1, "var": 1, "sides": ANCHOR}.get(path[-1].key, 0)
         return (centre + rng.uniform(-0.1, 0.1, leaf.shape)).astype(np.float32)
 
-    return network.bind(jax.tree.map_with_path(draw, network.shapes()), ())
+    return network.bind(jax.tree.map_with_path(draw, network.shapes()), classes)
 
 
 def weights_in_order(model: Model) -> list[np.ndarray]:
@@ -43,30 +48,65 @@ def weights_in_order(model: Model) -> list[np.ndarray]:
     return list(map(np.asarray, arrays))
 
 
-def prepare(work: str, model: Model, images: np.ndarray, labels: np.ndarray) -> Callable[[], int]:
-    """A function that does some of the work, waits for it, and returns the images done."""
-    key = jax.random.key(0)
-    if work == "training":
-        state = train.start(model, Recipe())
-        step, count = train.compile_steps(models.network_of(model), Recipe()), train.STEPS_PER_CALL
-        batches = Batch(np.stack([images] * count), np.stack([labels] * count))
-        inputs = key, np.full(count, 1e-4, np.float32), batches
+def start(work: str) -> None:
+    """As the commands do: each core is a device, but for work that is done on one."""
+    if work not in ("training", "deepfool_uap"):
+        split_cores()
 
-        def run_training() -> int:
-            nonlocal state
-            state = jax.block_until_ready(step(state, *inputs))
-            return count * len(images)
 
-        return run_training
-    frozen, attack = replicate(models.freeze(model)), attacks.df_uap(Threat())
-    delta, attack_step = attack.init(key, images.shape[1:]), compile_step(attack.step)
+def product() -> Run:
+    square, times = jnp.ones((2048, 2048)), jax.jit(jnp.matmul)
+    return _counting(lambda: times(square, square), 1)
 
-    def run_attack() -> int:
-        nonlocal delta
-        delta, _ = jax.block_until_ready(attack_step(delta, frozen, Batch(images, labels)))
-        return len(images)
 
-    return run_attack
+def prepare(task: Task) -> Run:
+    model, key = random_model(task.model, task.images.shape[1]), jax.random.key(0)
+    if task.work == "training":
+        return _training(model, task)
+    frozen, batch = replicate(models.freeze(model)), Batch(task.images, task.labels)
+    if task.work in ("df_uap", "deepfool_uap"):
+        attack = attacks.named(task.work, Threat())
+        state, step = attack.init(key, task.images.shape[1:]), compile_step(attack.step)
+        return _counting(lambda: step(state, frozen, batch), len(batch))
+    by_row = {
+        "inference": evaluate.logits_of,
+        "noe": evaluate.attacking(attacks.noe(rounds=1), key, Threat().eps),
+        "deepfool": _deepfool,
+    }
+    run = evaluate.runner(by_row[task.work], frozen)
+    batch = batch.padded(evaluate.call_size(frozen))  # as `runner` would; all rows are computed
+    return _counting(lambda: run(batch), len(batch))
+
+
+def whole_cosine_uap(task: Task) -> None:
+    model = models.freeze(random_model(task.model, task.images.shape[1]))
+    chips = Chips(task.images, task.labels, tuple(map(str, range(len(task.labels)))), model.classes)
+    craft(attacks.cosine_uap(Threat()), model, chips, Threat())
+
+
+def _deepfool(model: Model, batch: Batch) -> jax.Array:
+    return jax.lax.map(lambda row: attacks.deepfool(model, *row), (batch.images, batch.labels))
+
+
+def _training(model: Model, task: Task) -> Run:
+    state, count = train.start(model, Recipe()), train.STEPS_PER_CALL
+    steps = train.compile_steps(models.network_of(model), Recipe())
+    batches = Batch(np.stack([task.images] * count), np.stack([task.labels] * count))
+
+    def run() -> train.Training:
+        nonlocal state
+        state = steps(state, jax.random.key(0), np.full(count, 1e-4, np.float32), batches)
+        return state
+
+    return _counting(run, count * len(task.images))
+
+
+def _counting(work: Callable[[], object], images: int) -> Run:
+    def run() -> int:
+        jax.block_until_ready(work())
+        return images
+
+    return run
 
 
 def logits(model: Model, images: np.ndarray) -> np.ndarray:

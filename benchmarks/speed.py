@@ -1,96 +1,146 @@
-"""Time our steps beside PyTorch's: `python benchmarks/speed.py`, on an idle machine.
+"""Time our loops beside their peers: `python benchmarks/speed.py`, on an idle machine.
 
 Each side runs in a process of its own, and they take turns, so that a slow spell of the machine
 falls on both. Before any timing, their outputs on shared weights must agree.
 """
 
-import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Literal, get_args
 
 import numpy as np
+import sides
 import tyro
+from sides import Ready, Task
 
-_WORKER: dict[str, Any] = {}  # each worker process's own model, data and step
+from fbua_jax.presets import EIGHT
+
+Work = Literal["df_uap", "training", "inference", "noe", "cosine_uap", "deepfool", "deepfool_uap"]
+Setting = Literal["eager", "channels_last", "folded", "compiled"]
+_WHOLE_RUN_CHIPS = 2160
+_SMALL = 88  # the only size that AConvNet is made for
 
 
 def main(
-    models: tuple[str, ...] = ("aconvnet", "mobilenet_v2", "shufflenet_v2"),
-    size: int = 88,
+    work: tuple[Work, ...] = get_args(Work),
+    models: tuple[str, ...] = (*EIGHT, "yolov3"),
+    sizes: tuple[int, ...] = (88, 224),
     batch: int = 32,
     rounds: int = 3,
-    one_device: bool = False,
+    settings: tuple[Setting, ...] = get_args(Setting),
 ) -> None:
     """Print a Markdown table of milliseconds an image: the median of the rounds.
 
     Args:
-        models: Built-in architectures.
-        size: The side of the images.
+        work: What to time. cosine_uap is five passes over 2,160 chips, from a process's start,
+            beside a plain PyTorch loop. deepfool is beside Foolbox, and deepfool_uap beside ART.
+        models: Built-in architectures. YOLOv3 has width 0.25, and the next multiple of 32 as size.
+        sizes: Sides of the images.
         batch: Images a step.
         rounds: Turns that each side gets.
-        one_device: Craft on one CPU device, as Python code does without `split_cores()`.
+        settings: Of PyTorch, each on top of those before it. The fastest counts.
     """
-    rng, spawn = np.random.default_rng(0), multiprocessing.get_context("spawn")
-    images = rng.random((batch, size, size, 1), np.float32)
-    labels = rng.integers(10, size=batch, dtype=np.int32)
-    print("| Step | Model | Ours | PyTorch | Speed-up | Our first call, s |")
-    print("|---|---|--:|--:|--:|--:|")
-    for work in "DF-UAP", "training":
-        for name in models:
-            with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as peer:
-                task = work, name, images, labels
-                split = work != "training" and not one_device  # one training has one CPU device
-                weights, logits, first = ours.submit(_start_jax, *task, split).result()
-                expected = peer.submit(_start_torch, *task, weights).result()
-                np.testing.assert_allclose(logits, expected, atol=1e-4 * np.abs(expected).max())
-                turns = [[s.submit(_turn).result() for s in (ours, peer)] for _ in range(rounds)]
-            own, other = map(statistics.median, zip(*turns, strict=True))
-            print(
-                f"| {work} | {name} | {own:.2f} | {other:.2f} | {other / own:.2f}× | {first:.1f} |"
-            )
+    with sides.process() as ours:
+        rate = ours(_product_rate)
+    print(f"A float32 matrix product runs at {rate:.0f} GFLOP/s here.\n")
+    print("| Work | Model | Size | Ours | Peer | Speed-up | Peer's setting ", end="")
+    print("| First call, s | Peak GiB | Share of the product's rate |\n" + "|---" * 10 + "|")
+    for own in work:
+        tasks = [_task(own, name, size, batch) for size in sizes for name in models]
+        gains = [_compare(task, settings, rounds, rate) for task in tasks if task]
+        if gains:
+            print(f"| {own} | geometric mean | | | | {statistics.geometric_mean(gains):.2f}× |")
 
 
-def _start_jax(work: str, name: str, images: np.ndarray, labels: np.ndarray, split: bool) -> tuple:
+def _task(work: Work, model: str, size: int, batch: int) -> Task | None:
+    rng, detects = np.random.default_rng(0), model == "yolov3"
+    if (model == "aconvnet" and size != _SMALL) or (
+        detects and work not in ("training", "inference", "noe")
+    ):
+        return None
+    count, side = _WHOLE_RUN_CHIPS if work == "cosine_uap" else batch, size + detects * (-size % 32)
+    labels = rng.integers(10, size=count, dtype=np.int32)
+    if detects:
+        corners = rng.uniform(0, side - 24, (count, 3, 2))
+        labels = np.float32(np.c_[corners, corners + 24, np.zeros((count, 3, 1))])
+    return Task(work, model, rng.random((count, side, side, 1), np.float32), labels)
+
+
+def _compare(task: Task, settings: tuple[Setting, ...], rounds: int, rate: float) -> float:
+    with sides.process() as ours, sides.process() as peer:
+        weights, logits = ours(_our_answers, task)
+        expected, flops = peer(_peers_answers, task, weights)
+        np.testing.assert_allclose(logits, expected, atol=1e-4 * np.abs(expected).max())
+        if task.work.startswith("deepfool"):  # they start from chips that the model gets right
+            task = task._replace(labels=np.int32(logits.argmax(1)))
+        if task.work == "cosine_uap":
+            (ready, mine), (theirs, other) = _whole(_ours, task), _whole(_peers, task, weights, ())
+            times, memory = [ready.warm, theirs.warm], [mine, other]
+        else:
+            ready, theirs = ours(_ours, task), peer(_peers, task, weights, settings)
+            times = sides.in_turns([ours, peer], rounds)
+            memory = [side(sides.peak_memory) for side in (ours, peer)]
+    passes = {"df_uap": 2, "training": 3, "inference": 1, "noe": 8, "cosine_uap": 2.2}
+    share = (
+        f"{passes[task.work] * flops / times[0] / 1e6 / rate:.0%}" if task.work in passes else ""
+    )
+    print(
+        f"| {task.work} | {task.model} | {task.images.shape[1]} | {times[0]:.2f} | {times[1]:.2f} "
+        f"| {times[1] / times[0]:.2f}× | {theirs.setting} | {ready.first_call:.0f}; "
+        f"{theirs.first_call:.0f} | {memory[0]:.1f}; {memory[1]:.1f} | {share} |",
+        flush=True,
+    )
+    return times[1] / times[0]
+
+
+def _whole(start: object, task: Task, *arguments: object) -> tuple[Ready, float]:
+    """Five passes in a new process, with its imports and compilation."""
+    began = time.perf_counter()
+    with sides.process() as side:
+        ready, seconds = side(start, task, *arguments), time.perf_counter() - began
+        return Ready(ready.setting, seconds, 200 * seconds / len(task.images)), side(
+            sides.peak_memory
+        )
+
+
+def _product_rate() -> float:
     import jax_side
 
-    import fbua_jax
-
-    if split:
-        fbua_jax.split_cores()
-    model = jax_side.random_model(name, images.shape[1])
-    weights, logits = jax_side.weights_in_order(model), jax_side.logits(model, images)
-    return weights, logits, _warm_up(jax_side.prepare(work, model, images, labels))
+    return 2 * 2048**3 / sides.keep_fastest({"": jax_side.product}).warm / 1e6
 
 
-def _start_torch(
-    work: str, name: str, images: np.ndarray, labels: np.ndarray, weights: list[np.ndarray]
-) -> np.ndarray:
+def _our_answers(task: Task) -> tuple[list[np.ndarray], np.ndarray]:
+    import jax_side
+
+    jax_side.start(task.work)
+    model = jax_side.random_model(task.model, task.images.shape[1])
+    return jax_side.weights_in_order(model), jax_side.logits(model, task.images[:32])
+
+
+def _peers_answers(task: Task, weights: list[np.ndarray]) -> tuple[np.ndarray, int]:
     import torch_side
-    from torch_twins import load_weights, twin
 
-    model = load_weights(twin(name, images.shape[1]), images.shape[1], weights)
-    logits = torch_side.logits(model, images)
-    _warm_up(torch_side.prepare(work, model, images, labels))
-    return logits
+    model = torch_side.model_of(task, weights)
+    return torch_side.logits(model, task.images[:32]), torch_side.flops(model, task.images)
 
 
-def _warm_up(run: Callable[[], int]) -> float:
-    _WORKER["run"], began = run, time.perf_counter()
-    run()
-    first = time.perf_counter() - began
-    _turn()
-    return first
+def _ours(task: Task) -> Ready:
+    import jax_side
+
+    if task.work == "cosine_uap":
+        jax_side.start(task.work)
+        jax_side.whole_cosine_uap(task)
+        return Ready("", 0, 0)
+    return sides.keep_fastest({"": lambda: jax_side.prepare(task)})
 
 
-def _turn(seconds: float = 0.7) -> float:
-    time.sleep(0.1)  # the other side's threads spin for a moment after their work
-    began, images = time.perf_counter(), 0
-    while time.perf_counter() - began < seconds:
-        images += _WORKER["run"]()
-    return 1000 * (time.perf_counter() - began) / images
+def _peers(task: Task, weights: list[np.ndarray], settings: tuple[Setting, ...]) -> Ready:
+    import torch_side
+
+    if task.work == "cosine_uap":
+        torch_side.whole_cosine_uap(task, weights)
+        return Ready("plain loop", 0, 0)
+    return sides.keep_fastest(torch_side.choices(task, weights, settings))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,18 @@
-"""The eight classifiers in PyTorch, from torchvision where it has them, with our weights."""
+"""Our models in PyTorch, from torchvision where it has them, with our weights."""
 
 import numpy as np
 import torch
 import torchvision
 from torch import nn
+from torch_yolo import YoloV3
 
 CLASSES = 10
 
 
 def twin(name: str, size: int) -> nn.Module:
     small = size < 192
+    if name == "yolov3":
+        return YoloV3()
     if name in ("aconvnet", "alexnet", "vgg11"):
         return {"aconvnet": _aconvnet, "alexnet": _alexnet, "vgg11": _vgg11}[name](small)
     stock = {"shufflenet_v2": "shufflenet_v2_x1_0", "squeezenet": "squeezenet1_1"}.get(name, name)
