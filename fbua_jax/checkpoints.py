@@ -1,15 +1,17 @@
 """Trees of arrays on disk, through Orbax."""
 
+import shutil
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from fbua_jax.devices import is_leader
+from fbua_jax.devices import is_leader, replicate
 from fbua_jax.errors import InputError
 
+T = TypeVar("T")
 # Orbax numbers its operations in one global counter.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -48,3 +50,38 @@ def load_tree(path: Path, like: Any) -> Any:
             f"The weights in {path} are damaged, or belong to another architecture."
         ) from error
     return tree
+
+
+def _kept(folder: Path) -> list[Path]:
+    # Orbax gives a checkpoint this name only once it is whole.
+    return sorted(folder.glob("step-" + "[0-9]" * 9))
+
+
+def _packed(state: Any) -> dict[str, np.ndarray]:
+    """One array for each type. Orbax takes a second for a detector's thousand small ones."""
+    leaves = jax.tree.leaves(jax.device_get(state))
+    return {
+        kind: np.concatenate([leaf.ravel() for leaf in leaves if leaf.dtype.name == kind])
+        for kind in {leaf.dtype.name for leaf in leaves}
+    }
+
+
+def resume(fresh: T, folder: Path | None) -> T:
+    """What `keep` last wrote in `folder`, or else `fresh`."""
+    if not (kept := _kept(folder) if folder else []):
+        return fresh
+    unread = load_tree(kept[-1], _packed(fresh))
+
+    def unpack(like: jax.Array) -> np.ndarray:
+        own, unread[like.dtype.name] = np.split(unread[like.dtype.name], [like.size])
+        return own.reshape(like.shape).copy()
+
+    return replicate(jax.tree.map(unpack, fresh))
+
+
+def keep(state: Any, folder: Path | None) -> None:
+    """Save a state that has a `step`, and remove the one before."""
+    if folder and is_leader():
+        save_tree(folder / f"step-{int(state.step):09}", _packed(state))
+        for older in _kept(folder)[:-1]:
+            shutil.rmtree(older)

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
-from fbua_jax import boxes
+from fbua_jax import boxes, evaluate
 from fbua_jax.data import Scenes
 from fbua_jax.errors import require
 from fbua_jax.evaluate import runner
@@ -69,12 +68,12 @@ def changed(scenes: Scenes, change: Change, progress: Progress = silent) -> Scen
 
 def attacking(attack: PerImage, model: Model, eps: float, seed: int = 0) -> Change:
     """Attack, and scale each change so that its root mean square is `eps` after clipping."""
-    own = attack if isinstance(attack, Partial) else Partial(attack)
-    return runner(Partial(_attacked, own, jax.random.key(seed), np.float32(eps)), model)
+    own = evaluate.attacking(attack, jax.random.key(seed), eps)
+    return runner(Partial(_at_rms, own, eps), model)
 
 
-def _attacked(attack: PerImage, key: PRNGKeyArray, eps: Any, model: Model, batch: Batch) -> Images:
-    images = attack(key, model, batch, eps)
+def _at_rms(attack: evaluate.ByRow, eps: float, model: Model, batch: Batch) -> Images:
+    images = attack(model, batch)
     require(
         images.shape == batch.images.shape,
         f"A per-image attack must return images of shape {batch.images.shape}; got {images.shape}.",

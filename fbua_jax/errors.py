@@ -1,6 +1,7 @@
 """The exception that stands for a user's mistake, and the common checks that raise it."""
 
 from collections.abc import Collection
+from importlib import import_module
 from typing import Any
 
 
@@ -15,6 +16,16 @@ def require(condition: object, message: str) -> None:
 
 def require_known(kind: str, name: str, known: Collection[str]) -> None:
     require(name in known, f"Unknown {kind} '{name}'. Choose from: {', '.join(known)}.")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs {error.name}. Install the {extra} extra: pip install 'fbua-jax[{extra}]', "
+            f"or in a clone pip install '.[{extra}]'."
+        ) from error
 
 
 def require_readable_format(found: object, newest: int, file: object) -> None:

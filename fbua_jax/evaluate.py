@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jax import lax
 from jax.tree_util import Partial
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
 from fbua_jax.devices import mesh, replicate, spread
 from fbua_jax.errors import require, require_pixels
 from fbua_jax.threat import perturb, resize
-from fbua_jax.types import Batch, Model, Progress, silent
+from fbua_jax.types import Batch, Model, PerImage, Progress, silent
 
 ByRow = Callable[[Model, Batch], Array]  # its result has a row for each image
 Predictor = Callable[[np.ndarray], np.ndarray]
@@ -48,6 +48,15 @@ def runner(function: ByRow, model: Model) -> Callable[[Batch], np.ndarray]:
 
 def _rows(batch: Batch, rows: np.ndarray) -> Batch:
     return jax.tree.map(lambda x: np.take(x, rows, 0, mode="clip"), batch)
+
+
+def attacking(attack: PerImage, key: PRNGKeyArray, eps: float) -> ByRow:
+    """A per-image attack, ready for `runner`. Another key or budget compiles nothing."""
+    return Partial(_attacked, attack if isinstance(attack, Partial) else Partial(attack), key, eps)
+
+
+def _attacked(attack: PerImage, key: PRNGKeyArray, eps: float, model: Model, batch: Batch) -> Array:
+    return attack(key, model, batch, eps)
 
 
 def logits_of(model: Model, batch: Batch) -> Array:

@@ -8,7 +8,7 @@ from tyro.conf import FlagCreatePairsOff, arg
 
 from fbua_jax.errors import require
 from fbua_jax.presets import PresetName
-from fbua_jax.settings import Condition, Norm, Preprocessing
+from fbua_jax.settings import Condition, DefenceName, Hardening, Norm, Preprocessing
 
 StudyName = Literal[
     "models", "transfer", "gallery", "budgets", "interference", "classes", "features", "targeted"
@@ -135,7 +135,8 @@ class CraftOptions(Budgeted):
     out: Path
     """The .npz file to write."""
     model: tuple[str, ...] = ()
-    """Folders of saved models. By default an AConvNet is trained on the data."""
+    """Folders of saved models. By default AConvNets are trained: one on the data, or on three
+    simulated worlds."""
     data: str = "sim"
     """A folder of chips, sim, sim:N, tfds:NAME, or package.module:name.
     Its training split is used."""
@@ -190,17 +191,16 @@ class ShipOptions(Studying, Detecting):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AuditOptions(Conditioned):
+class Auditing(Conditioned):
     model: str
-    """The folder of a saved classifier, or an ONNX file."""
+    """The folder of a saved classifier, an ONNX file, or package.module:build for a function that
+    returns a PyTorch module."""
     data: str
     """A folder of chips, sim, sim:N, tfds:NAME, or package.module:name."""
     out: Path
     """The folder for report.html, results.csv and the perturbations found."""
     eps: str = "16/255"
     """The budget, in pixel units of [0, 1]."""
-    norm: Norm = "linf"
-    """The budget bounds the largest change (linf) or the root mean square (l2)."""
     only: tuple[Rung, ...] = ()
     """Test only these rungs. By default all but per_image."""
     per_image: Flag = False
@@ -213,18 +213,46 @@ class AuditOptions(Conditioned):
     """Exit with 1 if a universal perturbation fools more than this fraction."""
     seed: int = 0
     classes: tuple[str, ...] = ()
-    """Classes to read; for an ONNX file, in the order of its scores. By default sorted by name."""
+    """Classes to read; for ONNX or PyTorch, in the order of the scores. By default by name."""
     crop: int | None = None
     """Side of the centre crop. By default the model's, or 88."""
     scale: float | None = None
     """Raw magnitude that maps to white. By default the model's."""
     mean: tuple[float, ...] = ()
-    """For an ONNX file: subtracted from pixels in [0, 1]. One value, or one for each channel."""
+    """For ONNX or PyTorch: subtracted from pixels in [0, 1]. One value, or one a channel."""
     std: tuple[float, ...] = ()
-    """For an ONNX file: then divides them. For a model that takes 0 to 255, pass 0.00392157."""
+    """For ONNX or PyTorch: then divides them. If the model takes 0 to 255, pass 0.00392157."""
+    weights: Path | None = None
+    """For PyTorch: a state dict to load into the module, as .safetensors or from torch.save."""
+    size: int | None = None
+    """For PyTorch: enlarge the crop to this side, after the perturbation is added."""
     validation: Flag = False
     """Score on validation chips and leave the test split alone."""
     allow: tuple[str, ...] = ()
     """Plug-in architectures, package.module:name, that a saved model may load."""
     store: Path | None = None
     """Where finished jobs are kept. By default OUT/store."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditOptions(Auditing):
+    norm: Norm = "linf"
+    """The budget bounds the largest change (linf) or the root mean square (l2)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardenOptions(Auditing):
+    model: str
+    """An architecture to train first, the folder of a saved classifier, or package.module:build
+    for a function that returns a PyTorch module."""
+    out: Path
+    """The folder that becomes the hardened model, with report.html and results.csv."""
+    defence: DefenceName = Hardening.defence
+    """What to train on: a δ shared by a few chips, random smooth fields, running universal δ, PGD,
+    NOE, or as a control the clean chips."""
+    epochs: int | None = None
+    """Epochs under the defence. By default so many that every defence takes about as long."""
+    batch: int | None = None
+    """Images a step, over all devices."""
+    rate: float | None = None
+    """The peak learning rate."""

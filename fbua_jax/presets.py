@@ -19,6 +19,7 @@ EIGHT = (
 )
 FIVE = ("deepfool_uap", "df_uap", "cosine_uap", "fff", "gd_uap")
 BUDGETS = (8 / 255, 16 / 255, 24 / 255, 32 / 255)
+HARDENING_TIME = 1.5  # times that of plain training
 MARGIN = 8  # pixels read around the crop: the most that a recipe may shift by
 
 
@@ -152,7 +153,7 @@ _SHIP_PRESETS: dict[PresetName, ShipPreset] = {
     "cpu": ShipPreset(
         size=320,
         width=0.25,
-        recipe=SceneRecipe(epochs=64),
+        recipe=SceneRecipe(epochs=48),
         fold_epochs=9,
         tuning_epochs=1,
         folds=2,

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from fbua_jax.errors import InputError, require
+from fbua_jax.errors import InputError, require, require_known
 
 Norm = Literal["linf", "l2"]
 Condition = Literal["standard", "depression30", "depression45", "version"]
+DefenceName = Literal["shared", "smooth", "universal", "pgd", "noe", "none"]
 MAX_SIZE = 1024
 MAX_SEED = 2**31 - 1
 CELL = 32  # pixels in a detector's coarsest cell
@@ -64,6 +65,18 @@ class SceneRecipe(Recipe):
     batch: int = 4
     brightness: bool = True
     zoom: float = 1.4  # windows are rescaled by up to this factor either way
+
+
+@dataclass(frozen=True)
+class Hardening:
+    """What a classifier is trained to withstand."""
+
+    defence: DefenceName = "shared"
+    eps: float = 16 / 255
+
+    def __post_init__(self) -> None:
+        require_known("defence", self.defence, get_args(DefenceName))
+        check_eps(self.eps)
 
 
 @dataclass(frozen=True)

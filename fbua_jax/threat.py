@@ -93,10 +93,25 @@ def interpolation(before: int, after: int) -> np.ndarray:
     return np.maximum(1 - distances, 0).astype(np.float32)
 
 
+def blurring(grid: int, side: int) -> np.ndarray:
+    """[side, side]: along one axis, keep only what `grid` samples can hold."""
+    enlarge = interpolation(min(grid, side), side)
+    return enlarge @ (enlarge / enlarge.sum(0)).T
+
+
 def resize(images: ArrayLike, side: int) -> Array:
     """Rescale [..., h, w, c] to a square, bilinearly, with aligned corners and no antialiasing."""
     height, width = np.shape(images)[-3:-1]
     if height == width == side:
         return jnp.asarray(images)
-    rows, columns = interpolation(height, side), interpolation(width, side)
-    return jnp.einsum("ih,jw,...hwc->...ijc", rows, columns, images, precision="highest")
+    return along_axes(images, interpolation(height, side), interpolation(width, side))
+
+
+def along_axes(images: ArrayLike, down: ArrayLike, across: ArrayLike) -> Array:
+    """Apply an [after, before] matrix to the height of [..., h, w, c], and one to its width."""
+    x = jnp.asarray(images, jnp.float32)
+    for matrix in down, across:  # not einsum, whose export to ONNX loses the batch axis
+        x = jax.lax.dot_general(
+            x, jnp.asarray(matrix), (((x.ndim - 3,), (1,)), ((), ())), "highest"
+        )
+    return jnp.moveaxis(x, -3, -1)

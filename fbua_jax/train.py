@@ -1,6 +1,5 @@
 """The training loop."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
@@ -16,17 +15,27 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
 from fbua_jax.augment import Draw, chip_batches, scene_batches
-from fbua_jax.checkpoints import load_tree, save_tree
+from fbua_jax.checkpoints import keep, resume
 from fbua_jax.data import Chips, Scenes
-from fbua_jax.devices import is_leader, mesh, positions, replicate, shard, total, tuned_jit
+from fbua_jax.defences import DEFENCES, Defence, Turn
+from fbua_jax.devices import mesh, positions, replicate, shard, total, tuned_jit
 from fbua_jax.errors import InputError, require
 from fbua_jax.losses import task_loss
 from fbua_jax.models import Network, network_of
-from fbua_jax.settings import Recipe, SceneRecipe
+from fbua_jax.settings import MAX_SEED, Hardening, Recipe, SceneRecipe
 from fbua_jax.types import Batch, Model, Progress, silent
 
 VERSION = 1  # raise it when the same settings would train other weights
 STEPS_PER_CALL = 16  # each call maps its working memory afresh, which costs as much as a step
+_RAMP = 0.2  # the share of a hardening over which its budget grows from zero
+
+
+class Guard(NamedTuple):
+    """What a defence carries through training."""
+
+    eps: Any
+    ramp: Any  # steps
+    memory: Any
 
 
 class Training(NamedTuple):
@@ -34,6 +43,7 @@ class Training(NamedTuple):
     optimizer: Any
     step: Array
     loss: Array
+    guard: Any = None
 
 
 Steps = Callable[[Training, PRNGKeyArray, np.ndarray, Batch], Training]
@@ -61,12 +71,12 @@ def schedule(recipe: Recipe, steps: int) -> np.ndarray:
     return np.asarray(rate(np.arange(steps)), np.float32)
 
 
-def start(model: Model, recipe: Recipe) -> Training:
+def start(model: Model, recipe: Recipe, guard: Guard | None = None) -> Training:
     optimizer = make_optimizer(recipe.optimizer, recipe.decay)
     shapes = jax.eval_shape(optimizer.init, model.variables["params"])
     moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
     # Steps overwrite their state in place, so they get a copy of the caller's weights.
-    fresh = Training(model.variables, moments, jnp.int32(0), jnp.float32(0))
+    fresh = Training(model.variables, moments, jnp.int32(0), jnp.float32(0), guard)
     return replicate(jax.tree.map(np.array, fresh))
 
 
@@ -97,14 +107,36 @@ def gradients(
     return loss, gradient, statistics
 
 
-def compile_steps(network: Network, recipe: Recipe) -> Steps:
+def _defended(
+    defence: Defence,
+    network: Network,
+    state: Training,
+    key: PRNGKeyArray,
+    batch: Batch,
+    axis_name: str | None,
+) -> tuple[Batch, Guard]:
+    guard, model = state.guard, network.bind(state.variables, ())
+    eps = guard.eps * jnp.minimum((state.step + 1) / guard.ramp, 1)
+    numbered = replace(batch, ids=positions(len(batch), axis_name))
+    key = jax.random.fold_in(key, MAX_SEED)  # apart from the keys of dropout
+    images, memory = defence.disturb(Turn(key, model, numbered, eps, guard.memory, axis_name))
+    return replace(batch, images=images), guard._replace(memory=memory)
+
+
+def compile_steps(network: Network, recipe: Recipe, defence: Defence | None = None) -> Steps:
     """`steps(state, key, rates, batches)`: a step on each batch, until a rate is negative."""
-    return _compile_steps(network, recipe.optimizer, recipe.decay, recipe.smoothing, mesh())
+    how = recipe.optimizer, recipe.decay, recipe.smoothing
+    return _compile_steps(network, *how, defence, mesh())
 
 
 @lru_cache(maxsize=4)
 def _compile_steps(
-    network: Network, kind: str, decay: float, smoothing: float, devices: Mesh
+    network: Network,
+    kind: str,
+    decay: float,
+    smoothing: float,
+    defence: Defence | None,
+    devices: Mesh,
 ) -> Steps:
     optimizer = make_optimizer(kind, decay)
 
@@ -113,7 +145,9 @@ def _compile_steps(
     ) -> Training:
         def step(index: int, state: Training) -> Training:
             batch = jax.tree.map(lambda x: x[index], batches)
-            step_key = jax.random.fold_in(key, state.step)
+            step_key, guard = jax.random.fold_in(key, state.step), None
+            if defence:
+                batch, guard = _defended(defence, network, state, step_key, batch, axis_name)
             loss, gradient, statistics = gradients(
                 network, smoothing, state.variables, step_key, batch, axis_name
             )
@@ -121,7 +155,7 @@ def _compile_steps(
             updates, moments = optimizer.update(gradient, state.optimizer, params)
             params = optax.tree.add_scale(params, rates[index], updates)
             variables = {**state.variables, "params": params, **statistics}
-            return Training(variables, moments, state.step + 1, loss)
+            return Training(variables, moments, state.step + 1, loss, guard)
 
         return lax.fori_loop(0, (rates >= 0).sum(), step, state)
 
@@ -136,16 +170,21 @@ def train(
     seed: int = 0,
     checkpoints: Path | None = None,
     progress: Progress = silent,
+    hardening: Hardening | None = None,
 ) -> Model:
     """Train on random parts of `images`, going on from the last epoch kept in `checkpoints`."""
     network = network_of(model)
     require(not network.frozen, "A frozen model cannot be trained; load it with frozen=False.")
+    if network.torch and mesh().size > 1:  # its batch norm must see the whole batch
+        with jax.default_device(jax.local_devices()[0]):
+            return train(model, images, recipe, seed, checkpoints, progress, hardening)
     draw = _augmentation(network, images, recipe)
     per_epoch = -(-len(images) // recipe.batch)
     rates = schedule(recipe, per_epoch * recipe.epochs).reshape(recipe.epochs, per_epoch)
     rates = np.pad(rates, ((0, 0), (0, -per_epoch % STEPS_PER_CALL)), constant_values=-1)
-    state = _resume(start(model, recipe), checkpoints)
-    steps, key = compile_steps(network, recipe), jax.random.key(seed)
+    defence, guard = _defence(network, hardening, per_epoch * recipe.epochs)
+    state = resume(start(model, recipe, guard), checkpoints)
+    steps, key = compile_steps(network, recipe, defence), jax.random.key(seed)
     for epoch in range(int(state.step) // per_epoch, recipe.epochs):
         rng = np.random.default_rng([seed, epoch])
         # The last batch wraps around to stay full.
@@ -158,10 +197,21 @@ def train(
         require(
             np.isfinite(state.loss),
             f"Training {network.architecture} diverged in epoch {epoch + 1}. "
-            "`fbua train --rate` sets a lower learning rate.",
+            "--rate sets a lower learning rate.",
         )
-        _keep(state, checkpoints)
+        keep(state, checkpoints)
     return replace(model, variables=state.variables, classes=images.classes)
+
+
+def _defence(
+    network: Network, hardening: Hardening | None, steps: int
+) -> tuple[Defence | None, Guard | None]:
+    if hardening is None:
+        return None, None
+    require(not network.detects, "These defences are for classifiers; see `fbua ships`.")
+    defence, crop = DEFENCES[hardening.defence], network.preprocessing.crop
+    memory = defence.memory((crop, crop, 1))
+    return defence, Guard(np.float32(hardening.eps), np.float32(_RAMP * steps), memory)
 
 
 def _augmentation(network: Network, images: Chips | Scenes, recipe: Recipe) -> Draw:
@@ -170,36 +220,3 @@ def _augmentation(network: Network, images: Chips | Scenes, recipe: Recipe) -> D
     if not network.detects and isinstance(images, Chips):
         return chip_batches(images, network.preprocessing.crop, recipe)
     raise InputError("A classifier trains on Chips, and a detector on Scenes with a SceneRecipe.")
-
-
-def _kept(folder: Path) -> list[Path]:
-    # Orbax gives a checkpoint this name only once it is whole.
-    return sorted(folder.glob("step-" + "[0-9]" * 9))
-
-
-def _packed(state: Training) -> dict[str, np.ndarray]:
-    """One array for each type. Orbax takes a second for a detector's thousand small ones."""
-    leaves = jax.tree.leaves(jax.device_get(state))
-    return {
-        kind: np.concatenate([leaf.ravel() for leaf in leaves if leaf.dtype.name == kind])
-        for kind in {leaf.dtype.name for leaf in leaves}
-    }
-
-
-def _resume(fresh: Training, folder: Path | None) -> Training:
-    if not (kept := _kept(folder) if folder else []):
-        return fresh
-    unread = load_tree(kept[-1], _packed(fresh))
-
-    def unpack(like: Array) -> np.ndarray:
-        own, unread[like.dtype.name] = np.split(unread[like.dtype.name], [like.size])
-        return own.reshape(like.shape).copy()
-
-    return replicate(jax.tree.map(unpack, fresh))
-
-
-def _keep(state: Training, folder: Path | None) -> None:
-    if folder and is_leader():
-        save_tree(folder / f"step-{int(state.step):09}", _packed(state))
-        for older in _kept(folder)[:-1]:
-            shutil.rmtree(older)

@@ -22,10 +22,11 @@ from fbua_jax.settings import Norm
 from fbua_jax.threat import Threat
 from fbua_jax.types import Batch, Model, Progress, State, silent
 
-VERSION = 1
+VERSION = 2
 _STARTS = "uniform", "offset_up", "offset_down", "smooth", "smooth"
 _COARSE, _BATCH, _MOST_TARGETS = 12, 32, 10
-_ROUNDS = (12, 128, 24), (32, 256, 6), (96, 512, 2)  # steps, chips that judge, runs kept
+# Steps, chips a step, chips that judge, and runs kept.
+_ROUNDS = (12, 16, 128, 24), (32, _BATCH, 256, 6), (96, _BATCH, 512, 2)
 _SPELL, _MOST_SPELLS, _GAIN = 64, 12, 0.002
 _STEPS = {norm: partial(goals.step, norm) for norm in get_args(Norm)}
 
@@ -49,10 +50,10 @@ def strongest(
     done, pulled = 0, False
     planned = _ROUNDS[0][0] * len(states) + 2000
 
-    def advance(state: State, steps: int) -> State:
+    def advance(state: State, steps: int, batch: int = _BATCH) -> State:
         nonlocal done, pulled
         progress(min(done, planned - 1), planned)
-        for rows in rng.integers(len(chips), size=(steps, _BATCH)):
+        for rows in rng.integers(len(chips), size=(steps, batch)):
             state.delta.block_until_ready()
             state, info = step(state, model, Batch(chips.images[rows], chips.labels[rows]))
         done, pulled = done + steps, pulled or bool(np.any(info.gradient))
@@ -69,8 +70,8 @@ def strongest(
         own = judged(np.asarray(state.delta), count)
         return float((own < 0).mean() - 0.1 * np.tanh(own / scale).mean())
 
-    for steps, count, kept in _ROUNDS:
-        states = [goals.slowed(advance(state, steps), 1.5) for state in states]
+    for steps, batch, count, kept in _ROUNDS:
+        states = [goals.slowed(advance(state, steps, batch), 1.5) for state in states]
         states = sorted(states, key=partial(merit, count=count), reverse=True)[:kept]
     finished = [_to_plateau(state, advance, partial(merit, count=1024)) for state in states]
     delta = np.asarray(max(finished, key=lambda pair: pair[0])[1].delta)

@@ -43,3 +43,10 @@ def other_folder(tmp_path_factory):
     from toys import write_chips
 
     return write_chips(tmp_path_factory.mktemp("data") / "synthetic", seed=2)
+
+
+@pytest.fixture(scope="session")
+def shortcut_folder(tmp_path_factory):
+    from toys import shortcut_chips, write_chips
+
+    return write_chips(tmp_path_factory.mktemp("data") / "shortcut", 3, shortcut_chips)

@@ -9,7 +9,7 @@ import optax
 import toys
 
 from fbua_jax import Threat, attacks, compile_step, devices, evaluate, models, train
-from fbua_jax.settings import Recipe
+from fbua_jax.settings import Hardening, Recipe
 
 if sys.argv[2:]:
     devices.join_hosts(sys.argv[2], 2, int(sys.argv[3]))
@@ -24,13 +24,16 @@ for n in 7, 19:
     found[f"training {n}"] = devices.spread(gradients)(model.variables, key, batch)
     found[f"scores {n}"] = evaluate.predictor(frozen)(batch.images)
 
-for name in "df_uap", "gd_uap", "gd_uap_range", "deepfool_uap":
+for name in "df_uap", "gd_uap", "gd_uap_range", "smooth_uap", "deepfool_uap":
     attack = attacks.named(name, Threat())
     state, info = compile_step(attack.step)(attack.init(key, shape), frozen, batch)
     found[name] = state.delta if info.gradient is None else info
 
 recipe = Recipe(epochs=1, batch=11, optimizer="sgd", rate=0.01)
 found["trained"] = train.train(model, toys.chips(10), recipe).variables
+for defence in "shared", "universal":
+    hardened = train.train(model, toys.chips(4), recipe, hardening=Hardening(defence))
+    found[defence] = hardened.variables
 
 attack, batch = attacks.df_uap(Threat(), optax.sgd(0.1)), toys.random_batch(64)
 if jax.process_count() == 1:

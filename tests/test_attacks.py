@@ -186,14 +186,26 @@ def test_attacking_leaves_the_model_alone():
     np.testing.assert_array_equal(*runs)
 
 
-def test_smooth_uap_is_smooth():
-    model = linear(np.random.default_rng(0).normal(size=(64 * 64, 3)) / 64)
-    attack, batch = attacks.smooth_uap(Threat(), grid=8), random_batch(8, 64)
-    state = attack.init(KEY, (64, 64, 1))
-    for _ in range(40):
-        state, _ = compile_step(attack.step)(state, model, batch)
-    delta = np.asarray(state.delta)
+def test_smooth_uap_is_smooth_deepens_the_shadow_and_is_chosen_by_the_last_model():
+    rng, eps = np.random.default_rng(0), np.float32(16 / 255)
+    team = tuple(linear(rng.normal(size=(64 * 64, 3)) / 64) for _ in range(3))
+    scene = np.full((64, 64, 1), 0.5, np.float32)
+    scene[4:24, 20:44], scene[32:52, 20:44] = 0.1, 1
+    batch = random_batch(8, 64)
+    batch, attack = replace(batch, images=batch.images * scene), attacks.smooth_uap(Threat())
+
+    def crafted(team):
+        state = attack.init(KEY, (64, 64, 1))
+        for _ in range(attack.steps):
+            state, _ = compile_step(attack.step)(state, team, batch)
+        return np.asarray(state.delta), np.asarray(state.memory.deltas)
+
+    delta, runs = crafted(team[:2])
     assert np.corrcoef(delta[1:].ravel(), delta[:-1].ravel())[0, 1] > 0.7
+    assert delta[8:20, 24:40].mean() < 0 < delta[:, :12].mean() and abs(delta).max() <= eps
+    judged = [objectives.cosine(team[1], run, batch).mean() for run in runs]
+    np.testing.assert_array_equal(delta, runs[np.argmin(judged)])
+    np.testing.assert_array_equal(crafted(team[::2])[1], runs)
 
 
 def test_an_objective_that_returns_a_mean_is_refused():

@@ -185,3 +185,11 @@ def test_masking_leaves_nothing_of_the_centre():
     images = np.zeros((1, 88, 88, 1), np.float32)
     images[:, 18:70, 18:70] = 1
     assert not _mask_target(images, np.arange(1)).any()
+
+
+def test_a_model_with_no_gradient_is_not_called_robust(fbua, chips_folder, tmp_path):
+    model, how = "toys:Stepped", ("--data", chips_folder, "--out")
+    main(overriding("train", "--model", model, "--crop", CROP, *how, tmp_path / "m"))
+    rung = "--only", "per_image", "--allow", model
+    shown = fbua("audit", "--model", tmp_path / "m", *rung, *how, tmp_path)[1]
+    assert "pgd failed" in shown and results(tmp_path, attack="pgd", condition="never moved")

@@ -46,7 +46,8 @@ def test_last_map_is_at_least_3_by_3_at_88_px(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [*[(name, 88) for name in TABLE_3], ("vgg11", 224), ("alexnet", 224)]
+    ("name", "size"),
+    [*[(name, 88) for name in TABLE_3], ("vgg11", 224), ("alexnet", 224), ("yolov3", 64)],
 )
 def test_frozen_tuned_model_equals_pytorch_on_shared_weights(name, size, monkeypatch):
     pytest.importorskip("torchvision")

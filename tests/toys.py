@@ -23,7 +23,7 @@ class Tiny(nn.Module):
     def __call__(self, x, mode):
         x = max_pool(Conv(8, 3, 2)(x, mode), mode)
         x = Dropout(0.1)(Conv(8, 3, depthwise=True)(x, mode), mode)
-        return nn.Dense(self.num_classes)(x.reshape(len(x), -1))
+        return nn.Dense(self.num_classes)(x.reshape(x.shape[0], -1))
 
 
 class Flat(nn.Module):
@@ -33,6 +33,13 @@ class Flat(nn.Module):
     def __call__(self, x, mode):
         x = Conv(6, 4, 4, padding=0, norm=False)(x, mode)
         return nn.Dense(self.num_classes)(x.reshape(len(x), -1))
+
+
+class Stepped(Flat):
+    """Rounding its input hides its gradient."""
+
+    def __call__(self, x, mode):
+        return super().__call__(jnp.round(x * 255) / 255, mode)
 
 
 def inert(model, delta, batch):
@@ -65,9 +72,18 @@ def chips(per_class, seed=0, side=24):
     return Chips(images.clip(0, 1), labels, ids, CLASSES)
 
 
-def write_chips(folder, seed):
+def shortcut_chips(per_class, seed=0, side=24):
+    """Each class has a brightness of its own, which is easy to learn and to fake, and a line."""
+    plain, middle = chips(per_class, seed, side), np.arange(side) == side // 2
+    lines = np.stack(np.broadcast_arrays(0, middle, middle[:, None]))[plain.labels, ..., None]
+    noise = np.random.default_rng(seed).normal(0, 0.02, lines.shape)
+    images = 0.2 + 0.1 * plain.labels[:, None, None, None] + 0.4 * lines + noise
+    return Chips(images.clip(0, 1), plain.labels, plain.ids, CLASSES)
+
+
+def write_chips(folder, seed, make=chips):
     for offset, (split, per_class) in enumerate({"train": 96, "test": 7}.items()):
-        made = chips(per_class, 2 * seed + offset)
+        made = make(per_class, 2 * seed + offset)
         for image, label, name in zip(made.images, made.labels, made.ids, strict=True):
             file = folder / split / CLASSES[label] / f"{name}.png"
             file.parent.mkdir(parents=True, exist_ok=True)

@@ -15,13 +15,21 @@ from fbua_jax.attacks.descent import (
 )
 from fbua_jax.attacks.enhancement import noe
 from fbua_jax.attacks.gradient import bim, fgsm, mi_fgsm, pgd
-from fbua_jax.attacks.registry import ATTACKS, VERSION, is_per_image, named, plugin_version
+from fbua_jax.attacks.registry import (
+    ATTACKS,
+    REVISIONS,
+    VERSION,
+    is_per_image,
+    named,
+    plugin_version,
+)
 from fbua_jax.attacks.smooth import smooth_uap
 
 __all__ = [
     "ATTACKS",
     "CONTROLS",
     "OFFSETS",
+    "REVISIONS",
     "VERSION",
     "bim",
     "control",

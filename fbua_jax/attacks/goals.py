@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from fbua_jax.attacks.controls import control
 from fbua_jax.attacks.descent import mean_gradient
 from fbua_jax.losses import Losses
-from fbua_jax.threat import Threat, interpolation
+from fbua_jax.threat import Threat, along_axes, blurring
 from fbua_jax.types import Batch, Delta, Info, Model, Models, State
 
 CROSS_ENTROPY, MARGIN = -2, -1  # any other goal is the class to send chips to
@@ -28,10 +28,8 @@ class Variant(NamedTuple):
 
 def begin(threat: Threat, key: PRNGKeyArray, side: int, goal: int, grid: int, start: str) -> State:
     """`start` names the control to begin from."""
-    enlarge = interpolation(min(grid, side), side)
-    blur = enlarge @ (enlarge / enlarge.sum(0)).T
     delta = control(start, key, (side, side, 1), threat)
-    variant = Variant(np.int32(goal), blur, np.float32(0.25), _MOMENTS.init(delta))
+    variant = Variant(np.int32(goal), blurring(grid, side), np.float32(0.25), _MOMENTS.init(delta))
     return State(delta, jnp.float32(threat.eps), key, jnp.int32(0), variant)
 
 
@@ -48,7 +46,7 @@ def step(
         return _loss(model(batch.plus(delta[None])).logits, batch.labels, goal)
 
     loss, gradient = mean_gradient(objective, model, state.delta, batch, axis_name)
-    blurred = jnp.einsum("ih,jw,hwc->ijc", blur, blur, gradient)
+    blurred = along_axes(gradient, blur, blur)
     # Scaled, so that Adam's own epsilon cannot swallow the gradient of a saturated model.
     move, moments = _MOMENTS.update(blurred / (jnp.abs(blurred).mean() + 1e-30), moments)
     delta = Threat(norm=norm).project(state.delta - rate * state.eps * move, state.eps)

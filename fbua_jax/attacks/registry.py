@@ -20,7 +20,8 @@ from fbua_jax.plugins import accepts, fingerprint, resolve
 from fbua_jax.threat import Threat
 from fbua_jax.types import Attack, Batch, Images, Model
 
-VERSION = 1  # raise it when a built-in attack or the crafting loop would give another δ
+VERSION = 1  # raise it when the crafting loop, or what attacks share, would give another δ
+REVISIONS = {"smooth_uap": "b"}  # change one when that attack alone would
 
 ATTACKS: dict[str, Callable[[Threat], Attack]] = {
     "deepfool_uap": deepfool_uap,

@@ -1,33 +1,100 @@
-"""The project's own attack. What transfers between SAR classifiers is smooth."""
+"""The project's own attack. What transfers between SAR classifiers is smooth, and what moves them
+most is a deeper shadow on brighter ground."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from fbua_jax import objectives
-from fbua_jax.attacks.descent import universal
-from fbua_jax.threat import Threat, resize
-from fbua_jax.types import Attack, Batch, Delta, Model
+from fbua_jax.attacks.controls import control
+from fbua_jax.attacks.descent import initial_state, mean_gradient
+from fbua_jax.devices import on_cpu, total
+from fbua_jax.threat import Threat, along_axes, blurring
+from fbua_jax.types import Attack, Batch, Delta, Info, Models, Shape, State, members
 
-_RATE = 0.02
+_STARTS = "offset_down", "offset_up", "smooth", "smooth"  # of δ on the target
+_GRIDS, _STEPS_A_GRID = (12, 24), 16
+_SHADOW, _TARGET = 0.94, 1.25  # a mean chip's brightness, as a share of its median
+_SPECKLE = 1 / 30  # of the side: the blur that evens a mean chip out
+_PULL = 0.5  # of the layout, beside a gradient whose root mean square is one
+_RATE, _MOMENTUM = 0.3, 0.7
 
 
-def smooth_uap(threat: Threat, grid: int = 16) -> Attack:
-    """The cosine objective, with its gradient blurred to what a `grid` × `grid` image can hold.
+class _Runs(NamedTuple):
+    deltas: Float[Array, "starts h w c"]
+    headings: Float[Array, "starts h w c"]
+    losses: Float[Array, " starts"]  # the judge's, with older batches fading
+    chips: Delta  # the sum of all seen
 
-    The objective sees δ without its mean, so a flat change of brightness earns nothing.
+
+def smooth_uap(threat: Threat) -> Attack:
+    """The cosine objective from several starts, coarse to fine, pulled towards `layout`.
+
+    Of a tuple of models the last is not crafted on: it picks the winner among the starts.
     """
 
-    def objective(model: Model, delta: Delta, batch: Batch) -> objectives.Losses:
-        return objectives.cosine(model, delta - delta.mean(), batch)
+    def init(key: PRNGKeyArray, shape: Shape, eps: Any = None) -> State:
+        state = initial_state(threat, key, shape, eps)
+        starts = zip(_STARTS, jax.random.split(state.key, len(_STARTS)), strict=True)
+        unit = replace(threat, eps=1)
+        deltas = state.eps * jnp.stack([control(*start, shape, unit) for start in starts])
+        runs = _Runs(deltas, jnp.zeros_like(deltas), jnp.zeros(len(deltas)), jnp.zeros(shape))
+        return replace(state, memory=runs)
 
-    def blur(gradient: Delta, delta: Delta) -> Delta:
-        def enlarge(coarse: Delta) -> Delta:
-            return resize(coarse, len(gradient))
+    def step(
+        state: State, model: Models, batch: Batch, axis_name: str | None = None
+    ) -> tuple[State, Info]:
+        runs, side = state.memory, len(state.delta)
+        chips = runs.chips + total(jnp.tensordot(batch.weights, batch.images, 1), axis_name)
+        wanted, stage = layout(chips), state.count // _STEPS_A_GRID
+        blur = jnp.stack([blurring(grid, side) for grid in _GRIDS]).take(stage, 0, mode="clip")
 
-        cells = min(grid, len(gradient))
-        shrink = jax.linear_transpose(enlarge, jnp.zeros((cells, cells, gradient.shape[-1])))
-        return enlarge(shrink(gradient)[0] / shrink(jnp.ones_like(gradient))[0])
+        def advance(run: tuple[Delta, Delta]) -> tuple[Delta, Delta, Array, Info]:
+            delta, heading = run
+            delta = jnp.where((state.count == 0) & (wanted != 0), state.eps * wanted, delta)
+            judged, loss, gradient = _tried(model, delta, batch, axis_name)
+            slope, info = along_axes(gradient, blur, blur), Info(loss, gradient)
+            slope /= jnp.sqrt((slope**2).mean()) + 1e-30
+            heading = _MOMENTUM * heading + (1 - _MOMENTUM) * (_PULL * wanted - slope)
+            move = _RATE * state.eps * jnp.clip(2 * heading, -1, 1)
+            return threat.project(delta + move, state.eps), heading, judged, info
 
-    optimizer = optax.chain(optax.stateless(blur), optax.adam(_RATE))
-    return universal(objective, threat, optimizer, random_start=True)
+        # One vmap, except on a CPU, whose cache holds one start's activations.
+        together = None if on_cpu() else len(_STARTS)
+        deltas, headings, judged, infos = lax.map(advance, runs[:2], batch_size=together)
+        runs = _Runs(deltas, headings, _MOMENTUM * runs.losses + judged, chips)
+        delta, info = jax.tree.map(lambda x: x[runs.losses.argmin()], (deltas, infos))
+        return replace(state, delta=delta, count=state.count + 1, memory=runs), info
+
+    return Attack(init, step, steps=_STEPS_A_GRID * len(_GRIDS))
+
+
+def layout(chips: Delta) -> Delta:
+    """From a sum of chips: −1 on their shadow, 1 on the ground, and 0 on the target."""
+    pixels = np.arange(len(chips))
+    blur = np.exp(-0.5 * ((pixels[:, None] - pixels) / (_SPECKLE * len(chips))) ** 2)
+    blur /= blur.sum(1, keepdims=True)
+    even = along_axes(chips, blur, blur)
+    ground = jnp.median(even)
+    return jnp.select([even < _SHADOW * ground, even > _TARGET * ground], [-1.0, 0.0], 1.0)
+
+
+def _tried(
+    model: Models, delta: Delta, batch: Batch, axis_name: str | None
+) -> tuple[Array, Array, Delta]:
+    """The judge's loss, and the loss and gradient of the others. A lone model is both."""
+
+    def of(part: slice) -> tuple[Array, Delta]:
+        clean = batch.clean[part] if isinstance(batch.clean, tuple) else batch.clean
+        own = members(model)[part], delta, replace(batch, clean=clean)
+        return mean_gradient(objectives.cosine, *own, axis_name)
+
+    if len(members(model)) == 1:
+        loss, gradient = of(slice(None))
+        return loss, loss, gradient
+    return of(slice(-1, None))[0], *of(slice(-1))

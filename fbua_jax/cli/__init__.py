@@ -6,19 +6,21 @@ from typing import Any, get_origin, get_type_hints
 
 import tyro
 
-from fbua_jax.cli.commands import Audit, Craft, Prepare, Ships, Simulate, Train, Transfer
+from fbua_jax.cli import commands
 from fbua_jax.cli.data import Data
 from fbua_jax.errors import InputError
 
 COMMANDS: dict[str, Any] = {
-    "transfer": Transfer,
-    "ships": Ships,
+    "transfer": commands.Transfer,
+    "ships": commands.Ships,
     "data": Data,
-    "simulate": Simulate,
-    "train": Train,
-    "craft": Craft,
-    "audit": Audit,
-    "prepare": Prepare,
+    "simulate": commands.Simulate,
+    "train": commands.Train,
+    "craft": commands.Craft,
+    "audit": commands.Audit,
+    "harden": commands.Harden,
+    "export": commands.Export,
+    "prepare": commands.Prepare,
 }
 
 

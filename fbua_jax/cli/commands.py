@@ -9,6 +9,7 @@ from tyro.conf import Positional
 from fbua_jax.options import (
     AuditOptions,
     CraftOptions,
+    HardenOptions,
     Hosts,
     ShipOptions,
     TrainOptions,
@@ -86,6 +87,34 @@ class Audit(AuditOptions):
 
         if not run(self, start_jax(Hosts())):
             raise SystemExit(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Harden(HardenOptions):
+    """Train a classifier to withstand universal perturbations, and audit it before and after."""
+
+    def run(self) -> None:
+        from fbua_jax.studies.harden.run import run
+
+        if not run(self, start_jax(Hosts())):
+            raise SystemExit(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """Write a saved classifier as an ONNX file."""
+
+    model: Path
+    """The folder of a saved classifier."""
+    out: Path
+    """The .onnx file to write."""
+    allow: tuple[str, ...] = ()
+    """Plug-in architectures, package.module:name, that the model may load."""
+
+    def run(self) -> None:
+        from fbua_jax.studies.export_one import run
+
+        run(self.model, self.out, self.allow)
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,9 @@ def max_pool(
     )
     if mode.tuned:
         return ops.max_pool(x, window, stride, (rows, columns))
-    return nn.max_pool(x, (window, window), (stride, stride), (rows, columns))
+    # In this form, so that it can be exported to ONNX.
+    x = jnp.pad(x, ((0, 0), rows, columns, (0, 0)), constant_values=-jnp.inf)
+    return nn.max_pool(x, window_shape=(window, window), strides=(stride, stride))
 
 
 def global_average(x: Array) -> Array:

@@ -13,6 +13,7 @@ from fbua_jax.devices import on_cpu
 from fbua_jax.errors import InputError, require
 from fbua_jax.models.classifiers import CLASSIFIERS, SMALLEST_INPUT
 from fbua_jax.models.layers import FOLDABLE, affine
+from fbua_jax.models.torch_bridge import TorchBridge
 from fbua_jax.models.yolo import YoloV3
 from fbua_jax.plugins import accepts, fingerprint, resolve
 from fbua_jax.settings import CELL, MAX_SIZE, Preprocessing, check_scene_size
@@ -21,6 +22,7 @@ from fbua_jax.types import Images, Mode, Model, Output
 
 BUILT_IN = {**CLASSIFIERS, "yolov3": YoloV3}
 _CACHED_PIXELS = 8 * 88**2  # so many pixels' activations stay in a CPU's cache
+_TORCH_BATCH = 32  # each call copies the weights over
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class Network:
     def detects(self) -> bool:
         """A detector's module says so, and returns a whole `Output` in place of logits."""
         return getattr(self.module, "detects", False)
+
+    @property
+    def torch(self) -> Any:
+        """The `TorchHost` of a user's PyTorch module, if this is one."""
+        return self.module.host if isinstance(self.module, TorchBridge) else None
 
     def train(self, variables: Any, images: Images, **how: Any) -> tuple[Output, Any]:
         """Run with batch statistics and dropout. Also returns the new running statistics."""
@@ -63,6 +70,8 @@ class Network:
 
     def fingerprint(self) -> str:
         """Changes when a user edits what the module computes."""
+        if self.torch:
+            return self.torch.fingerprint()
 
         def everything(key: PRNGKeyArray, images: Images) -> Any:
             variables = self.init(key)
@@ -72,6 +81,7 @@ class Network:
 
     def bind(self, variables: Any, classes: tuple[str, ...]) -> Model:
         micro_batch = math.ceil(_CACHED_PIXELS / self.size**2) if on_cpu() else 256
+        micro_batch = _TORCH_BATCH if self.torch else micro_batch
         return Model(variables, self, classes, micro_batch)
 
     def _prepare(self, images: Images) -> Images:
@@ -108,19 +118,35 @@ def build(
         smallest <= size <= MAX_SIZE,
         f"{name} takes inputs of {smallest} to {MAX_SIZE} px; got {size}.",
     )
-    module = resolve("model", name, BUILT_IN)(num_classes, **options)
-    require(
-        isinstance(module, nn.Module) and accepts(module.__call__, 2),
-        f"{name}(num_classes) must return a Linen module with `__call__(self, x, mode)`.",
-    )
+    module = _module(name, num_classes, size, **options)
     preprocessing = preprocessing or Preprocessing(crop=size)
     tuned = on_cpu() if tuned is None else tuned
-    network = Network(name, module, size, preprocessing, tuned, tuple(options.items()))
+    hashable = {key: tuple(own) if isinstance(own, list) else own for key, own in options.items()}
+    network = Network(name, module, size, preprocessing, tuned, tuple(hashable.items()))
     if network.detects:
         check_scene_size(size)
     else:
         require(num_classes > 1, f"A classifier needs 2 classes or more; got {num_classes}.")
     return network
+
+
+def _module(name: str, classes: int, size: int, **options: Any) -> nn.Module:
+    """A PyTorch module's options are `torch_mean` and `torch_std`, by channel."""
+    make = resolve("model", name, BUILT_IN)
+    normalisation = options.pop("torch_mean", ()), options.pop("torch_std", ())
+    module: Any = make() if accepts(make, 0) else None
+    if not hasattr(module, "state_dict") and (options or accepts(make, 1)):
+        module = make(classes, **options)
+    if hasattr(module, "state_dict"):
+        from fbua_jax.models.torch_host import TorchHost
+
+        return TorchBridge(classes, TorchHost(name, module, size, classes, normalisation))
+    if isinstance(module, nn.Module) and accepts(module.__call__, 2):
+        return module
+    raise InputError(
+        f"{name}(num_classes) must return a Linen module with `__call__(self, x, mode)`, or "
+        f"{name}() a PyTorch module."
+    )
 
 
 def network_of(model: Model) -> Network:

@@ -1,6 +1,7 @@
 """A classifier in an ONNX file, as a predictor. It gives scores and no gradients."""
 
 import hashlib
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +11,11 @@ import numpy as np
 
 from fbua_jax.errors import InputError, require
 from fbua_jax.files import digest
-from fbua_jax.settings import MAX_SIZE, Preprocessing
+from fbua_jax.models import foreign
+from fbua_jax.settings import MAX_SIZE
 from fbua_jax.threat import resize
 
+DESCRIPTION = "fbua"  # the key of what `fbua export` says about a file
 _BATCH = 64
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 
@@ -25,10 +28,9 @@ class OnnxClassifier:
         file: Path,
         crop: int,
         classes: int,
-        mean: Sequence[float] = (0,),
-        std: Sequence[float] = (1,),
+        mean: Sequence[float] = (),
+        std: Sequence[float] = (),
     ) -> None:
-        require(file.is_file(), f"The model file {file} does not exist.")
         self.file, self._classes, self._session = file, classes, _open(file)
         inputs = self._session.get_inputs()
         require(
@@ -46,15 +48,9 @@ class OnnxClassifier:
             f"{file} must take square images of 1 or 3 channels, up to {MAX_SIZE} px; it takes "
             f"{self._input.shape}.",
         )
-        require(
-            {len(mean), len(std)} <= {1, self._channels},
-            f"--mean and --std take one value, or one for each of {self._channels} channels.",
-        )
-        self._mean = np.array([Preprocessing(mean=own).mean for own in mean], np.float32)
-        self._std = np.array([Preprocessing(std=own).std for own in std], np.float32)
-        levels = np.linspace(0.1, 1, 8, dtype=np.float32)[:, None, None, None]
-        self._probe = self._run(levels * np.random.default_rng(0).random((8, crop, crop, 1), "f4"))
-        self._softmax = self._probe.min() >= 0 and np.allclose(self._probe.sum(1), 1, atol=1e-2)
+        self._mean, self._std = foreign.by_channel(mean, std, self._channels)
+        self._probe = self._run(foreign.probe_images(crop))
+        self._softmax = foreign.is_softmax(self._probe)
 
     @property
     def fingerprint(self) -> str:
@@ -83,21 +79,24 @@ class OnnxClassifier:
             outputs = self._session.run(None, feed)
         except Exception as error:  # onnxruntime's exceptions share no base
             raise InputError(
-                f"{self.file} fails on images of shape {list(x.shape)}: {_line(error)} "
+                f"{self.file} fails on images of shape {list(x.shape)}: {foreign.one_line(error)} "
                 "Check --crop."
             ) from error
         floats = [own for own in map(np.asarray, outputs) if own.dtype.kind == "f"]
         for own in floats:
             if own.size == len(x) * self._classes:
                 return own.reshape(len(x), -1).astype(np.float32)
-        raise InputError(
-            f"{self.file} gives {' or '.join(str(own.size // len(x)) for own in floats) or 'no'} "
-            f"scores, but the data has {self._classes} classes. List the model's, in its order, "
-            "with --classes."
-        )
+        counts = " or ".join(str(own.size // len(x)) for own in floats) or "no"
+        raise InputError(foreign.wrong_classes(self.file, counts, self._classes))
+
+
+def description(file: Path) -> dict[str, Any]:
+    """The classes, crop and scale of a file from `fbua export`; nothing for any other."""
+    return json.loads(_open(file).get_modelmeta().custom_metadata_map.get(DESCRIPTION, "{}"))
 
 
 def _open(file: Path) -> Any:
+    require(file.is_file(), f"The model file {file} does not exist.")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -106,8 +105,6 @@ def _open(file: Path) -> Any:
     try:
         return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
     except Exception as error:
-        raise InputError(f"Cannot open {file} as an ONNX model: {_line(error)}") from error
-
-
-def _line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
+        raise InputError(
+            f"Cannot open {file} as an ONNX model: {foreign.one_line(error)}"
+        ) from error

@@ -43,13 +43,17 @@ class Card:
         return build(self.architecture, *shape, tuned, **self.options)
 
 
-def save(model: Model, folder: str | os.PathLike[str], training: dict | None = None) -> None:
-    network = network_of(model)
-    require(not network.frozen, "Save a model before freezing it: folding loses its statistics.")
+def weights_digest(model: Model) -> str:
     content = hashlib.sha256()
     for leaf in jax.tree.leaves(model.variables):
         content.update(np.asarray(leaf).tobytes())
-    weights = f"weights-{content.hexdigest()[:16]}"
+    return content.hexdigest()
+
+
+def save(model: Model, folder: str | os.PathLike[str], training: dict | None = None) -> None:
+    network = network_of(model)
+    require(not network.frozen, "Save a model before freezing it: folding loses its statistics.")
+    weights = f"weights-{weights_digest(model)[:16]}"
     save_tree(Path(folder, weights), model.variables)
     shape = model.classes, network.size, network.preprocessing
     card = Card(network.architecture, *shape, weights, training or {}, dict(network.options))

@@ -4,16 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from fbua_jax import evaluate, perturbations
 from fbua_jax.errors import require
 from fbua_jax.options import CraftOptions
 from fbua_jax.presets import PRESETS
 from fbua_jax.settings import Preprocessing, check_seed, given, parse_eps
-from fbua_jax.store import Job, Store
+from fbua_jax.store import Store
 from fbua_jax.studies import subjects
 from fbua_jax.studies.aim import Aim
+from fbua_jax.studies.black_box import substitutes, users_store
 from fbua_jax.studies.crafting import crafted, crafting_job, has_labels_for, labelled_for
 from fbua_jax.studies.runner import run_jobs
 from fbua_jax.studies.sources import Source, open_source
@@ -32,7 +32,7 @@ def run(options: CraftOptions, side_by_side: bool = False) -> None:
     for subject in team:
         subjects.require_same_pixels(subject, preprocessing)
     source = open_source(options.data, preprocessing, store, options.classes)
-    team = team or _substitutes(source, store)
+    team = team or substitutes(source, store)
     seed = check_seed(options.seed)
     job = crafting_job(aim, team, source, threat, crafting, seed, preprocessing.crop)
     run_jobs([job, *source.test.needs], store, side_by_side)
@@ -42,22 +42,6 @@ def run(options: CraftOptions, side_by_side: bool = False) -> None:
     lines = [*source.notes, made.meta["warning"] and f"{aim.attack} {made.meta['warning']}."]
     lines += [line for subject in team for line in _held_out(subject, source, aim, made.delta)]
     print(*filter(None, lines), f"Perturbation: {options.out}", sep="\n")
-
-
-def users_store() -> Store:
-    return Store(platformdirs.user_cache_path("fbua-jax") / "store")
-
-
-def black_box_job(threat: Threat, preprocessing: Preprocessing, seed: int, store: Store) -> Job:
-    """What `fbua craft` makes when given no model or data."""
-    source, aim = open_source("sim", preprocessing, store), Aim("smooth_uap")
-    how = threat, PRESETS["cpu"].crafting_of(aim.attack), seed, preprocessing.crop
-    return crafting_job(aim, _substitutes(source, store), source, *how)
-
-
-def _substitutes(source: Source, store: Store) -> list[Subject]:
-    recipe = PRESETS["quick"].recipe_of("aconvnet", source.simulated)
-    return [subjects.trained("aconvnet", source, recipe, source.preprocessing.crop, 0, store)]
 
 
 def _aim(options: CraftOptions) -> Aim:
@@ -86,8 +70,8 @@ def _held_out(subject: Subject, source: Source, aim: Aim, delta: np.ndarray) -> 
     right = clean == chips.labels
     rates = aim.rates(chips.labels[right], attacked[right], chips.classes)
     lines: list[str | None] = [
-        f"{subject.name}, white-box {', '.join(filter(None, what))}: {rate.value:.1%} of "
-        f"{rate.n:,} held-out chips of {source.name}."
+        f"{subject.name} from {subject.trained_on}, white-box {', '.join(filter(None, what))}: "
+        f"{rate.value:.1%} of {rate.n:,} held-out chips of {source.name}."
         for what, rate in rates.items()
         if rate
     ]

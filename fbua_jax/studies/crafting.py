@@ -130,6 +130,6 @@ def labelled_for(subject: Subject, source: Source, chips: Chips) -> Chips:
 @lru_cache(maxsize=64)
 def attack_version(attack: str, threat: Threat, subject: Subject, side: int) -> str:
     if not is_plugin(attack):
-        return str(attacks.VERSION)
+        return f"{attacks.VERSION}{attacks.REVISIONS.get(attack, '')}"
     outline = subject.network.bind(subject.network.shapes(), subject.classes)
     return attacks.plugin_version(attack, threat, outline, side)

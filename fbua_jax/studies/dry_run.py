@@ -8,8 +8,18 @@ import jax
 import numpy as np
 
 from fbua_jax import evaluate, models
+from fbua_jax.devices import is_leader
 from fbua_jax.store import Job, Store
-from fbua_jax.studies.runner import clock, in_order
+from fbua_jax.studies.runner import clock, in_order, run_jobs
+
+
+def run_or_list(jobs: list[Job], store: Store, dry_run: bool, side_by_side: bool) -> bool:
+    """Whether this process has results to write."""
+    if dry_run:
+        print(describe(jobs, store))
+    else:
+        run_jobs(jobs, store, side_by_side)
+    return not dry_run and is_leader()
 
 
 def describe(jobs: Iterable[Job], store: Store) -> str:

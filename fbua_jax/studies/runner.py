@@ -19,6 +19,7 @@ _KINDS = (
     "simulate",
     "copy",
     "train",
+    "harden",
     "test",
     "measure",
     "choose",

@@ -14,7 +14,7 @@ from fbua_jax.data.names import find_class
 from fbua_jax.errors import require
 from fbua_jax.files import digest, files_under, write_file
 from fbua_jax.models import Network
-from fbua_jax.models.saved import CARD
+from fbua_jax.models.saved import CARD, weights_digest
 from fbua_jax.plugins import is_plugin
 from fbua_jax.settings import Preprocessing, Recipe, SceneRecipe
 from fbua_jax.store import SCRATCH, Arrays, Job, Store, saving
@@ -41,7 +41,11 @@ class Subject:
 
     @cached_property
     def model(self) -> Model:
-        return models.load(self.store.run(self.job), allow=[self.network.architecture])
+        return models.freeze(self.unfrozen())
+
+    def unfrozen(self) -> Model:
+        folder = self.store.run(self.job)
+        return models.load(folder, frozen=False, allow=[self.network.architecture])
 
     @cached_property
     def predictor(self) -> evaluate.Predictor:
@@ -127,6 +131,26 @@ def saved(folder: str, allow: Collection[str], store: Store, detector: bool = Fa
     trained_on = str(card.training.get("data", "unknown data"))
     defence = _defence(network, card.training)
     return Subject(name, network, card.classes, job, store, trained_on, defence)
+
+
+def from_torch(network: Network, weights: Path | None, source: Source, store: Store) -> Subject:
+    """A user's PyTorch module, with its own weights or those of a state dict."""
+    variables = network.torch.read(weights) if weights else network.torch.initial
+    model = network.bind({kind: own for kind, own in variables.items() if own}, source.classes)
+    settings = {
+        "content": weights_digest(model),
+        "code": _code(network),
+        "card": [network.architecture, network.size, network.preprocessing, network.options],
+        "classes": source.classes,
+    }
+    name = network.architecture
+
+    def make(folder: Path, progress: Progress) -> None:
+        models.save(model, folder)
+        write_file(folder / "code", _code(network))
+
+    job = Job("copy", name, settings, make)
+    return Subject(name, network, source.classes, job, store, "unknown data")
 
 
 def require_same_pixels(subject: Subject, preprocessing: Preprocessing) -> None:

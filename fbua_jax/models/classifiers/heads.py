@@ -20,7 +20,7 @@ class DenseHead(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
-        x = x.reshape(len(x), -1)
+        x = x.reshape(x.shape[0], -1)
         dense = partial(nn.Dense, kernel_init=nn.initializers.normal(0.01))
         for _ in range(2):
             x = Dropout(0.5)(relu(dense(self.width)(x)), mode)

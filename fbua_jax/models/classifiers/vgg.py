@@ -2,12 +2,12 @@
 Networks for Large-Scale Image Recognition, 2015."""
 
 import flax.linen as nn
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from fbua_jax.models.classifiers.heads import DenseHead, is_small
 from fbua_jax.models.layers import Conv, max_pool
+from fbua_jax.threat import along_axes
 from fbua_jax.types import Mode
 
 
@@ -32,4 +32,4 @@ def _adaptive_average(x: Array, side: int) -> Array:
     length, cells, pixels = x.shape[1], np.arange(side)[:, None], np.arange(x.shape[1])
     overlaps = (pixels >= cells * length // side) & (pixels * side < (cells + 1) * length)
     shares = (overlaps / overlaps.sum(1, keepdims=True)).astype(x.dtype)
-    return jnp.einsum("ih,jw,nhwc->nijc", shares, shares, x)
+    return along_axes(x, shares, shares)

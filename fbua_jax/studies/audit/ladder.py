@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import Partial
 
 from fbua_jax import attacks, evaluate, white_box
 from fbua_jax.attacks.query import query_search
@@ -22,9 +21,9 @@ from fbua_jax.store import Arrays, Job, Store, saving
 from fbua_jax.studies import crafting, subjects
 from fbua_jax.studies.audit.target import Target
 from fbua_jax.threat import Threat, resize
-from fbua_jax.types import Batch, Images, Model, PerImage, Progress
+from fbua_jax.types import Batch, Model, PerImage, Progress
 
-VERSION = 1  # raise it when a rung would give another result
+VERSION = 2  # raise it when a rung would give another result
 ACCESS: dict[Rung, str] = {
     "controls": "nothing",
     "transfer": "neither the model nor its data",
@@ -89,7 +88,7 @@ class Ladder:
 
     def query(self, queries: int) -> list[Probe]:
         def search(progress: Progress) -> Crafted:
-            chips = self.target.chips("train")
+            chips = self.target.train
             how = self.threat, queries, self.seed, progress
             return Crafted(*query_search(self.target.predict, chips.images, chips.labels, *how))
 
@@ -97,7 +96,7 @@ class Ladder:
 
     def white_box(self, model: Callable[[], Model]) -> list[Probe]:
         def search(progress: Progress) -> Crafted:
-            chips = self.target.chips("train")
+            chips = self.target.train
             (logits,) = evaluate.scores([self.target.predict], chips.images)
             right = logits.argmax(-1) == chips.labels
             require(right.any(), f"The model gets no training chip right. {subjects.LIKELY_CAUSES}")
@@ -108,8 +107,8 @@ class Ladder:
     def per_image(self, model: Callable[[], Model]) -> list[Probe]:
         def probe(name: str, attack: PerImage) -> Probe:
             def change() -> Change:
-                bound = Partial(_attacked, attack, jax.random.key(self.seed), self.threat.eps)
-                run, labels = evaluate.runner(bound, model()), self.target.chips("test").labels
+                bound = evaluate.attacking(attack, jax.random.key(self.seed), self.threat.eps)
+                run, labels = evaluate.runner(bound, model()), self.target.test.labels
                 return lambda images, rows: run(Batch(images, labels[rows], ids=rows))
 
             job = self._score(name, {"threat": self.threat, "seed": self.seed}, change)
@@ -125,7 +124,7 @@ class Ladder:
         meta = {
             **asdict(self.threat),
             "attack": rung,
-            "substitutes": [self.target.name],
+            "substitutes": [self.target.title],
             "data": source.name,
             "seed": self.seed,
             "preprocessing": asdict(source.preprocessing),
@@ -135,7 +134,8 @@ class Ladder:
             crafting.keep(search(progress), meta, folder)
 
         settings |= {"meta": meta, "data": source.train.digest, "audit": [VERSION, attacks.VERSION]}
-        origin = Job("craft", rung, settings, make, (self.target.job, *source.train.needs))
+        needs = self.target.job, *source.train.needs
+        origin = Job("craft", rung, settings, make, needs)
 
         def delta() -> np.ndarray:
             return crafting.crafted(origin, self.store).delta
@@ -166,9 +166,15 @@ class Ladder:
         target, source = self.target, self.target.source
 
         def score(progress: Progress) -> Arrays:
-            images = target.chips("test").images
-            (logits,) = evaluate.scores([target.predict], images, change(), progress)
-            return {"predictions": logits.argmax(-1).astype(np.int32)}
+            own, differences = change(), []
+
+            def watched(images: np.ndarray, rows: np.ndarray) -> np.ndarray:
+                changed = own(images, rows) if own else images
+                differences.append((changed != images).any())
+                return changed
+
+            (logits,) = evaluate.scores([target.predict], target.test.images, watched, progress)
+            return {"predictions": logits.argmax(-1).astype(np.int32), "changed": any(differences)}
 
         settings = settings | {
             "audit": [VERSION, attacks.VERSION, evaluate.VERSION, label],
@@ -177,10 +183,6 @@ class Ladder:
         }
         needs = target.job, *source.test.needs, *filter(None, [origin])
         return Job("score", label, settings, saving(score), needs)
-
-
-def _attacked(attack: PerImage, key: jax.Array, eps: Any, model: Model, batch: Batch) -> Images:
-    return attack(key, model, batch, eps)
 
 
 def _mask_target(images: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from fbua_jax import attacks, metrics
 from fbua_jax.metrics import Rate
 from fbua_jax.options import Rung
 from fbua_jax.report import figures
-from fbua_jax.report.blocks import Block, Cell, Figure, Report, Section, Table, beside, interval
+from fbua_jax.report.blocks import Block, Cell, Figure, Table, beside, interval
 from fbua_jax.report.results import FAILED, Row
 from fbua_jax.settings import show_eps
 from fbua_jax.studies import crafting, subjects
@@ -21,7 +21,7 @@ _CLEAR_GAP = 0.03  # on top of the intervals, before two rates count as contradi
 class Verdict:
     def __init__(self, ladder: Ladder, rungs: Mapping[Rung, Sequence[Probe]]) -> None:
         self.ladder, self.target, self.rungs = ladder, ladder.target, rungs
-        self.chips = ladder.target.chips("test")
+        self.chips = ladder.target.test
         self.probes = [probe for probes in rungs.values() for probe in probes]
         self.answers = {
             probe: ladder.store.arrays(probe.job)["predictions"]
@@ -50,12 +50,14 @@ class Verdict:
 
     def failed(self, probe: Probe) -> bool:
         origin, store = probe.origin, self.ladder.store
+        if probe.rung == "per_image":  # all follow the gradient, and FGSM does nothing else
+            return not store.arrays(self.rungs["per_image"][0].job)["changed"]
         return origin is not None and not crafting.crafted(origin, store).meta["moved"]
 
-    def rows(self) -> list[Row]:
+    def rows(self, study: str) -> list[Row]:
         def row(probe: Probe, metric: str, rate: Rate, condition: str = "") -> Row:
             return Row(
-                study="audit",
+                study=study,
                 dataset=self.target.source.name,
                 attack=probe.attack,
                 substitute=probe.substitute,
@@ -78,15 +80,8 @@ class Verdict:
             rows += [row(probe, "fooling", r, name) for name, r in self.by_class(probe).items()]
         return rows
 
-    def report(self, next_step: str) -> Report:
-        return Report(
-            f"Audit of {self.target.name}",
-            [self._accuracy(), *self._worst_case(), self._leaning(), next_step],
-            self._warnings(),
-            [self._ladder_table()],
-            [Section("details", "Details", self._details())] if self.probes else [],
-            self.target.source.notes,
-        )
+    def summary(self) -> list[str]:
+        return [self._accuracy(), *self._worst_case(), self._leaning()]
 
     def _accuracy(self) -> str:
         clean = self.accuracy(self.ladder.clean)
@@ -121,7 +116,7 @@ class Verdict:
             text += f" It {leans} on brightness: a flat offset fools {fooled:.1%}."
         return text
 
-    def _warnings(self) -> list[str]:
+    def warnings(self) -> list[str]:
         accuracy = self.accuracy(self.ladder.clean).value
         lines = [subjects.accuracy_warning(self.target.name, accuracy, len(self.chips.classes))]
         lines += [
@@ -145,7 +140,7 @@ class Verdict:
         rate = self.fooling(probe)
         return [beside(rate), interval(rate), Cell(beside(self.accuracy(probe)).text)]
 
-    def _ladder_table(self) -> Table:
+    def ladder_table(self) -> Table:
         rows: list[list[Cell | str]] = []
         for rung, access in ACCESS.items():
             if probe := self.strongest(self.rungs.get(rung, [])):
@@ -156,8 +151,10 @@ class Verdict:
         header = "rung", "the attacker has", "strongest", "fooled", "95% interval", "accuracy"
         return Table("ladder", "The strongest attack on each rung, in %.", header, rows, labels=3)
 
-    def _details(self) -> list[Block]:
+    def details(self) -> list[Block]:
         best = [probe for own in self.rungs.values() if (probe := self.strongest(own))]
+        if not best:
+            return []
         by_class = list(map(self.by_class, best))
         blocks: list[Block] = [
             Table(

@@ -166,11 +166,8 @@ class Plan:
         def make(folder: Path, progress: Progress) -> None:
             images = store.arrays(copying)
             copies = [replace(s, image=images[str(row)]) for row, s in enumerate(scenes.items)]
-            model = models.load(
-                store.run(base.job), frozen=False, allow=[base.network.architecture]
-            )
             mixed = scenes.joined(replace(scenes, items=tuple(copies)))
-            model = train.train(model, mixed, recipe, seed, folder / SCRATCH, progress)
+            model = train.train(base.unfrozen(), mixed, recipe, seed, folder / SCRATCH, progress)
             training = {"data": base.trained_on, "seed": seed, "defence": defence, **asdict(recipe)}
             models.save(model, folder, training)
 

@@ -5,14 +5,12 @@ import json
 import numpy as np
 
 from fbua_jax.detection_metrics import THRESHOLD
-from fbua_jax.devices import is_leader
 from fbua_jax.files import npz
 from fbua_jax.options import ShipOptions
 from fbua_jax.report.blocks import Report, Section
 from fbua_jax.report.results import CLEAN
 from fbua_jax.studies import dry_run, outputs
 from fbua_jax.studies.crafting import as_files
-from fbua_jax.studies.runner import run_jobs
 from fbua_jax.studies.ships import trials
 from fbua_jax.studies.ships.outcomes import Outcomes
 from fbua_jax.studies.ships.plan import Plan
@@ -28,11 +26,7 @@ def run(options: ShipOptions, side_by_side: bool = False) -> None:
     clean = [Trial(victim, plan.test) for victim in plan.setup.victims]
     wanted = [trial for study in studies.values() for s in study.series(plan) for trial in s]
     jobs = [plan.score_job(own) for trial in clean + wanted for own in (trial.clean, trial)]
-    if options.dry_run:
-        print(dry_run.describe(jobs, plan.setup.store))
-        return
-    run_jobs(jobs, plan.setup.store, side_by_side)
-    if not is_leader():
+    if not dry_run.run_or_list(jobs, plan.setup.store, options.dry_run, side_by_side):
         return
     outcomes = Outcomes(plan)
     findings = {name: study.present(outcomes) for name, study in studies.items()}

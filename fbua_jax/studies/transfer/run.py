@@ -5,13 +5,11 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from fbua_jax.devices import is_leader
 from fbua_jax.files import npz
 from fbua_jax.options import TransferOptions
 from fbua_jax.report.blocks import Section
 from fbua_jax.studies import dry_run, outputs
 from fbua_jax.studies.crafting import as_files
-from fbua_jax.studies.runner import run_jobs
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.sections import STUDIES
@@ -25,11 +23,7 @@ def run(options: TransferOptions, side_by_side: bool = False) -> None:
     # Every figure rests on the models' accuracy, so that table is always made.
     studies = {n: s for n, s in STUDIES.items() if n in ("models", *(options.study or STUDIES))}
     jobs = [job for study in studies.values() for job in study.jobs(plan)]
-    if options.dry_run:
-        print(dry_run.describe(jobs, plan.setup.store))
-        return
-    run_jobs(jobs, plan.setup.store, side_by_side)
-    if not is_leader():
+    if not dry_run.run_or_list(jobs, plan.setup.store, options.dry_run, side_by_side):
         return
     outcomes = Outcomes(plan)
     findings = {name: study.present(outcomes) for name, study in studies.items()}

@@ -1,0 +1,30 @@
+"""A classifier of ours as an ONNX file, with its preprocessing inside."""
+
+import json
+
+from jaxtyping import Array
+
+from fbua_jax.errors import import_extra, require
+from fbua_jax.models.network import network_of
+from fbua_jax.models.onnx_file import DESCRIPTION
+from fbua_jax.types import Model
+
+
+def to_onnx(model: Model) -> bytes:
+    """From `images` [n, 1, crop, crop] in [0, 1] to `logits`. `model` has `tuned=False`."""
+    network = network_of(model)
+    require(not network.detects, f"{network.architecture} is a detector; this needs a classifier.")
+    require(
+        not network.torch, f"{network.architecture} is a PyTorch module: use torch.onnx.export."
+    )
+    crop, scale = network.preprocessing.crop, network.preprocessing.scale
+
+    def logits(images: Array) -> Array:
+        return model(images.transpose(0, 2, 3, 1)).logits
+
+    exported = import_extra("jax2onnx", "export").to_onnx(
+        logits, [("n", 1, crop, crop)], input_names=["images"], output_names=["logits"]
+    )
+    description = {"classes": model.classes, "crop": crop, "scale": scale}
+    exported.metadata_props.add(key=DESCRIPTION, value=json.dumps(description))
+    return exported.SerializeToString()

@@ -1,0 +1,1 @@
+"""`fbua harden`: train a classifier against perturbations, and audit it before and after."""
