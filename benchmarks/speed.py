@@ -6,6 +6,7 @@ falls on both. Before any timing, their outputs on shared weights must agree.
 
 import statistics
 import time
+from collections.abc import Callable
 from typing import Literal, get_args
 
 import numpy as np
@@ -93,14 +94,13 @@ def _compare(task: Task, settings: tuple[Setting, ...], rounds: int, rate: float
     return times[1] / times[0]
 
 
-def _whole(start: object, task: Task, *arguments: object) -> tuple[Ready, float]:
+def _whole(start: Callable, task: Task, *arguments: object) -> tuple[Ready, float]:
     """Five passes in a new process, with its imports and compilation."""
     began = time.perf_counter()
     with sides.process() as side:
         ready, seconds = side(start, task, *arguments), time.perf_counter() - began
-        return Ready(ready.setting, seconds, 200 * seconds / len(task.images)), side(
-            sides.peak_memory
-        )
+        each = 1000 * seconds / (5 * len(task.images))
+        return Ready(ready.setting, seconds, each), side(sides.peak_memory)
 
 
 def _product_rate() -> float:

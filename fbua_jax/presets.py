@@ -80,7 +80,7 @@ PRESETS: dict[PresetName, Preset] = {
         focus=(("cosine_uap", "aconvnet"),),
         seeds=(0, 1, 2),
         recipe=Recipe(),
-        recipes=_ADAMW | {"aconvnet": Recipe(epochs=30)},
+        recipes=_ADAMW | {n: replace(_ADAMW[n], epochs=30) for n in ("aconvnet", "shufflenet_v2")},
         simulated_share=0.4,
         crafting=Crafting(epochs=1),
         craftings=_FEW_CHIPS,

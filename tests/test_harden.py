@@ -32,7 +32,7 @@ def test_hardening_cuts_the_fooling_and_gives_a_model_with_the_reported_accuracy
         return [float(row["value"]) for row in results(hardened, defence=defence, **wanted)]
 
     before, after = (max(figures(own, metric="fooling", condition="")) for own in ("", "shared"))
-    assert after < before / 2
+    assert after < before / 2, (before, after)
     test = data.read(shortcut_folder, crop=CROP).split("test")
     answers = models.load(hardened, allow=["toys:Tiny"])(test.images).logits.argmax(1)
     reported = figures("shared", attack="none", condition="")

@@ -1,5 +1,6 @@
 """A user's PyTorch module gives, through the bridge, what PyTorch gives."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -53,13 +54,14 @@ def test_weight_gradients_and_running_statistics():
 def test_the_gradient_meets_the_dropout_of_its_own_forward_pass():
     model = models.create("torch_toys:dropping", KEY, 3, CROP)
 
-    def summed(variables):
+    def summed(params):
+        variables = model.variables | {"params": params}
         logits = model.apply.train(variables, BATCH.images, keys=KEY[None])[0].logits
         return logits.sum(), logits
 
-    gradient, logits = jax.grad(summed, has_aux=True)(model.variables)
+    gradient, logits = jax.grad(summed, has_aux=True)(model.variables["params"])
     assert (logits == 0).any()
-    np.testing.assert_allclose(gradient["params"]["4.bias"], 2 * (logits != 0).sum(0))
+    np.testing.assert_allclose(gradient["4.bias"], 2 * (logits != 0).sum(0))
 
 
 def test_a_wrong_size_class_count_or_state_dict_is_named(tmp_path):
@@ -70,6 +72,27 @@ def test_a_wrong_size_class_count_or_state_dict_is_named(tmp_path):
     torch.save(torch_toys.build(), tmp_path / "whole.pt")  # a pickle that would run code
     with pytest.raises(InputError, match="not a state dict"):
         models.build("torch_toys:build", 3, CROP).torch.read(tmp_path / "whole.pt")
+
+
+def test_a_checkpoint_of_an_awkward_module_on_two_devices(fbua, shortcut_folder, tmp_path):
+    module = torch_toys.Awkward(num_classes=3)
+    module.order = torch.tensor([2, 0, 1])
+    state = {f"module.{name}": own for name, own in module.state_dict().items()}
+    torch.save({"epoch": 3, "state_dict": state}, tmp_path / "last.pt")
+    arguments = overriding(
+        *["harden", "--model", "torch_toys:Awkward", "--weights", tmp_path / "last.pt"],
+        *["--data", shortcut_folder, "--crop", CROP, "--only", "per_image", "--epochs", 1],
+        *["--defence", "pgd", "--out", tmp_path],
+    )
+    two, tests = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, Path(__file__).parent
+    command = [sys.executable, "-m", "fbua_jax", *arguments]
+    subprocess.run(command, env=two, cwd=tests, check=True, timeout=200)
+    module.eval()
+    answers = module(tensor(data.read(shortcut_folder, crop=CROP).split("test").images))["logits"]
+    with np.load(tmp_path / "predictions.npz") as saved:
+        np.testing.assert_array_equal(answers.argmax(1), saved["test_predictions"][0])
+    status, _, progress = fbua(*arguments)
+    assert status == 0 and "finished" not in progress
 
 
 def test_the_manuals_round_trip(fbua, shortcut_folder, tmp_path, monkeypatch):

@@ -77,7 +77,7 @@ def shortcut_chips(per_class, seed=0, side=24):
     plain, middle = chips(per_class, seed, side), np.arange(side) == side // 2
     lines = np.stack(np.broadcast_arrays(0, middle, middle[:, None]))[plain.labels, ..., None]
     noise = np.random.default_rng(seed).normal(0, 0.02, lines.shape)
-    images = 0.2 + 0.1 * plain.labels[:, None, None, None] + 0.4 * lines + noise
+    images = 0.2 + 0.05 * plain.labels[:, None, None, None] + 0.6 * lines + noise
     return Chips(images.clip(0, 1), plain.labels, plain.ids, CLASSES)
 
 

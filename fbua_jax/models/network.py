@@ -1,5 +1,6 @@
 """A Linen module with its preprocessing, as the static half of a `Model`."""
 
+import inspect
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from jaxtyping import PRNGKeyArray
 from fbua_jax.devices import on_cpu
 from fbua_jax.errors import InputError, require
 from fbua_jax.models.classifiers import CLASSIFIERS, SMALLEST_INPUT
+from fbua_jax.models.foreign import one_line
 from fbua_jax.models.layers import FOLDABLE, affine
 from fbua_jax.models.torch_bridge import TorchBridge
 from fbua_jax.models.yolo import YoloV3
@@ -130,13 +132,26 @@ def build(
     return network
 
 
+def bare_module(name: str, classes: int, **options: Any) -> Any:
+    """What a built-in or the user's function makes. PyTorch modules are known by `state_dict`."""
+    make = resolve("model", name, BUILT_IN)
+    if hasattr(make, "state_dict") and not isinstance(make, type):
+        return make
+    require(callable(make), f"{name} must be a function or class that makes a model.")
+    try:
+        if "num_classes" in inspect.signature(make).parameters:
+            return make(num_classes=classes, **options)
+        if accepts(make, 0) and (hasattr(made := make(), "state_dict") or not accepts(make, 1)):
+            return made
+        return make(classes, **options)
+    except Exception as error:  # the user's code
+        raise InputError(f"{name} failed: {type(error).__name__}: {one_line(error)}") from error
+
+
 def _module(name: str, classes: int, size: int, **options: Any) -> nn.Module:
     """A PyTorch module's options are `torch_mean` and `torch_std`, by channel."""
-    make = resolve("model", name, BUILT_IN)
     normalisation = options.pop("torch_mean", ()), options.pop("torch_std", ())
-    module: Any = make() if accepts(make, 0) else None
-    if not hasattr(module, "state_dict") and (options or accepts(make, 1)):
-        module = make(classes, **options)
+    module = bare_module(name, classes, **options)
     if hasattr(module, "state_dict"):
         from fbua_jax.models.torch_host import TorchHost
 

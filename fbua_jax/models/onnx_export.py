@@ -4,7 +4,8 @@ import json
 
 from jaxtyping import Array
 
-from fbua_jax.errors import import_extra, require
+from fbua_jax.errors import InputError, import_extra, require
+from fbua_jax.models.foreign import one_line
 from fbua_jax.models.network import network_of
 from fbua_jax.models.onnx_file import DESCRIPTION
 from fbua_jax.types import Model
@@ -22,9 +23,16 @@ def to_onnx(model: Model) -> bytes:
     def logits(images: Array) -> Array:
         return model(images.transpose(0, 2, 3, 1)).logits
 
-    exported = import_extra("jax2onnx", "export").to_onnx(
-        logits, [("n", 1, crop, crop)], input_names=["images"], output_names=["logits"]
-    )
+    jax2onnx = import_extra("jax2onnx", "export")
+    try:
+        exported = jax2onnx.to_onnx(
+            logits, [("n", 1, crop, crop)], input_names=["images"], output_names=["logits"]
+        )
+    except Exception as error:  # it raises whatever tracing does
+        raise InputError(
+            f"Cannot export {network.architecture}: {one_line(error)} Write x.shape[0] for the "
+            "batch size, not len(x), and use operations that jax2onnx knows."
+        ) from error
     description = {"classes": model.classes, "crop": crop, "scale": scale}
     exported.metadata_props.add(key=DESCRIPTION, value=json.dumps(description))
     return exported.SerializeToString()

@@ -6,8 +6,11 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array
 
+from fbua_jax.devices import on_cpu
 from fbua_jax.types import Mode
 
 
@@ -35,7 +38,15 @@ class TorchBridge(nn.Module):
 def _call(function: Any, like: Any, params: Any, statistics: Any, *rest: Any) -> Any:
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
     variables = {"params": params, "batch_stats": statistics}
-    return jax.pure_callback(function, shapes, variables, *rest, vmap_method="sequential")
+    if not on_cpu():
+        return jax.pure_callback(function, shapes, variables, *rest, vmap_method="sequential")
+
+    # On a CPU `pure_callback` copies large arguments on the threads that it blocks, and hangs.
+    def fill(context: Any, buffers: Any, *arguments: Any) -> None:
+        results = function(*jax.tree.map(np.asarray, arguments))
+        jax.tree.map(lambda buffer, own: np.copyto(np.asarray(buffer), own), buffers, results)
+
+    return buffer_callback(fill, shapes, vmap_method="sequential")(variables, *rest)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -1,18 +1,19 @@
 """A user's PyTorch module as three functions of NumPy arrays: scores, and two gradients."""
 
-import copy
 import hashlib
 import inspect
+import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from fbua_jax.errors import InputError, import_extra, require
+from fbua_jax.errors import InputError, require
 from fbua_jax.models import foreign
+from fbua_jax.models.torch_files import read_state, to_safetensors
 
 Arrays = dict[str, Any]
 _ONE_AT_A_TIME = threading.Lock()  # PyTorch has one random generator, and uses every core itself
@@ -29,34 +30,34 @@ class TorchHost:
         classes: int,
         normalisation: tuple[Sequence[float], Sequence[float]] = ((), ()),
     ) -> None:
-        self.name, self._module, self._softmax = name, copy.deepcopy(module).float(), False
-        self._params = dict(self._module.named_parameters())
+        self.name, self._size, self._softmax = name, size, False
+        self._module = module.float()
+        self._params = {n: p for n, p in module.named_parameters() if p.is_floating_point()}
         require(self._params, f"{name} gives a module with no parameters.")
         self._device = next(iter(self._params.values())).device
-        stem = next((own for own in self._params.values() if own.ndim == 4), None)
-        self._channels = 3 if stem is not None and stem.shape[1] == 3 else 1
+        self.initial = self._variables()
+        self._channels = self._channels_taken()
         self._mean, self._std = map(
             self._tensor, foreign.by_channel(*normalisation, self._channels)[..., None, None]
         )
-        try:
-            with torch.no_grad():
-                self._probe = self._scores(self._tensor(foreign.probe_images(size)), None)
-        except (RuntimeError, TypeError, AssertionError, ValueError) as error:
-            raise InputError(
-                f"{name} fails on images of shape [8, {self._channels}, {size}, {size}]: "
-                f"{foreign.one_line(error)} Check --crop and --size."
-            ) from error
-        scores = _array(self._probe)
+        scores = self._probe(self.initial)
         require(scores.shape[1] == classes, foreign.wrong_classes(name, scores.shape[1], classes))
         self._softmax = foreign.is_softmax(scores)
-        self.initial = self._variables()
 
     def fingerprint(self) -> str:
-        """Of its layers, the source of their classes, its weights, and what it answers."""
-        kinds = {type(layer) for layer in self._module.modules()}
+        """Of its layers, the source of their classes, and what it answers with fixed weights."""
+        rng, kinds = np.random.default_rng(0), {type(own) for own in self._module.modules()}
+        fixed = {
+            kind: {
+                name: np.float32(rng.random(own.shape) / 50) if own.dtype.kind == "f" else 0 * own
+                for name, own in arrays.items()
+            }
+            for kind, arrays in self.initial.items()
+        }
         files = {getattr(inspect.getmodule(kind), "__file__", None) for kind in kinds} - {None}
-        parts = [repr(self._module).encode(), _array(self._probe).tobytes()]
-        parts += sorted(Path(str(file)).read_bytes() for file in files)
+        parts = [re.sub("0x[0-9a-f]+", "", repr(self._module)).encode()]
+        parts += [self._probe(fixed).tobytes(), *sorted(Path(str(f)).read_bytes() for f in files)]
+        self._load(self.initial)
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
     def forward(self, variables: Arrays, images: Any, seed: Any) -> tuple[np.ndarray, Arrays]:
@@ -74,19 +75,15 @@ class TorchHost:
         return self._gradients(self._params, variables, self._tensor(images), seed, g)
 
     def read(self, file: Path) -> Arrays:
-        """The variables in a state dict. No code in the file is run."""
-        require(file.is_file(), f"--weights {file} does not exist.")
+        """The variables in a file with a state dict."""
+        state, own = read_state(file), self._module.state_dict()
+        names = {name.removeprefix("module."): name for name in own}  # `DataParallel` adds it
+        state = {names.get(str(n).removeprefix("module."), n): value for n, value in state.items()}
         try:
-            if file.suffix.lower() == ".safetensors":
-                state = import_extra("safetensors.torch", "torch").load_file(file)
-            else:
-                state = torch.load(file, "cpu", weights_only=True)
             self._module.load_state_dict(state)
-        except InputError:
-            raise
-        except Exception as error:  # each format raises its own kinds
+        except RuntimeError as error:
             raise InputError(
-                f"--weights {file} is not a state dict of {self.name}: {foreign.one_line(error)}"
+                f"--weights {file} does not fit {self.name}: {foreign.one_line(error)}"
             ) from error
         return self._variables()
 
@@ -94,9 +91,25 @@ class TorchHost:
         """A whole state dict, for `load_state_dict`."""
         with _ONE_AT_A_TIME:
             self._load(variables)
-            state = self._module.state_dict().items()
-            unshared = {name: own.cpu().contiguous().clone() for name, own in state}
-        return import_extra("safetensors.torch", "torch").save(unshared)
+            return to_safetensors(self._module.state_dict())
+
+    def _channels_taken(self) -> int:
+        self._module.eval()
+        errors = []
+        for channels in 1, 3:
+            try:
+                with torch.no_grad():
+                    self._module(torch.zeros(2, channels, *[self._size] * 2, device=self._device))
+                return channels
+            except Exception as error:  # the user's code
+                errors.append(foreign.one_line(error))
+        raise InputError(
+            f"{self.name} fails on images of {self._size} px. With one channel: {errors[0]} "
+            f"With three: {errors[1]} Check --crop and --size."
+        )
+
+    def _probe(self, variables: Arrays) -> np.ndarray:
+        return self.forward(variables, foreign.probe_images(self._size), None)[0]
 
     def _gradients(
         self, wanted: Arrays, variables: Arrays, x: torch.Tensor, seed: Any, g: Any
@@ -116,12 +129,17 @@ class TorchHost:
         x = (images.permute(0, 3, 1, 2) - self._mean) / self._std
         with torch.random.fork_rng([]):
             torch.manual_seed(int(0 if seed is None else seed))  # the same dropout in each pass
-            answer = self._module.train(seed is not None)(x.contiguous())
+            self._module.train(seed is not None)
+            answer = self._module(x.contiguous())
+        if isinstance(answer, Mapping):
+            answer = answer.get("logits", list(answer.values()))
         scores = (answer[0] if isinstance(answer, tuple | list) else answer).reshape(len(x), -1)
         return scores.clamp_min(torch.finfo().tiny).log() if self._softmax else scores
 
     def _statistics(self) -> Arrays:
-        return {name: own for name, own in self._module.named_buffers() if own.is_floating_point()}
+        """All that is not trained: running statistics, masks and tables."""
+        every = *self._module.named_buffers(), *self._module.named_parameters()
+        return {name: own for name, own in every if name not in self._params and own.numel()}
 
     def _variables(self) -> Arrays:
         groups = {"params": self._params, "batch_stats": self._statistics()}
@@ -140,4 +158,5 @@ class TorchHost:
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.detach().cpu().numpy().copy()
+    array = tensor.detach().cpu().numpy()
+    return array.astype(np.int32 if array.dtype == np.int64 else array.dtype)  # as JAX holds it

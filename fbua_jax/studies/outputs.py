@@ -16,6 +16,9 @@ from fbua_jax.report.results import Row, to_csv
 
 FORMAT = 1
 STUDY_FILES = "results.csv", "predictions.npz", "report.html"
+STATE_DICT = "model.safetensors"
+# These describe one model, and mislead beside another.
+OF_A_HARDENING = STATE_DICT, "report.html", "figures/", "tables/"
 _LIST = ".fbua.json"
 
 

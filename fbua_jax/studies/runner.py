@@ -52,6 +52,11 @@ def _stage(job: Job) -> tuple[int, bool]:
     return _KINDS.index(job.kind), job.solitary
 
 
+def _length(job: Job) -> float:
+    """A rough guess. A network of many layers is slow both to compile and to run."""
+    return sum(count * len(jax.tree.leaves(own.shapes())) for own, count in job.passes.items())
+
+
 def run_jobs(jobs: Iterable[Job], store: Store, side_by_side: bool = False) -> None:
     """Do what is not done. With `side_by_side`, each solitary job gets one device to itself."""
     console = terminal.console(stderr=True)
@@ -107,9 +112,11 @@ class _Stage:
             finally:
                 free.put(device)
 
+        # Long jobs first, so that none is left to run alone at the end.
+        jobs = sorted(self.jobs, key=_length, reverse=True)
         with ThreadPoolExecutor(len(devices)) as pool:
             try:
-                for future in as_completed([pool.submit(run_on_free_device, j) for j in self.jobs]):
+                for future in as_completed([pool.submit(run_on_free_device, j) for j in jobs]):
                     future.result()
             finally:
                 self.stopped.set()

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from fbua_jax import detect, models
+from fbua_jax import detect
 from fbua_jax.devices import is_leader
 from fbua_jax.errors import require
 from fbua_jax.files import npz
+from fbua_jax.models.network import bare_module
 from fbua_jax.models.saved import CARD
 from fbua_jax.options import TrainOptions
-from fbua_jax.plugins import resolve
 from fbua_jax.presets import PRESETS
 from fbua_jax.report.results import Row, to_csv
 from fbua_jax.settings import Recipe, check_seed, given
@@ -37,14 +37,14 @@ def run(options: TrainOptions, side_by_side: bool = False) -> None:
     outputs.check_free(options.out, (CARD, "results.csv", "predictions.npz"))
     store = Store(options.out / ".store")
     check_seed(options.seed)
-    detects = getattr(resolve("model", options.model, models.BUILT_IN)(2), "detects", False)
+    detects = getattr(bare_module(options.model, 2), "detects", False)
     subject, test, read = (_detector if detects else _classifier)(options, store)
     run_jobs([test], store, side_by_side)
     if not is_leader():
         return
     scored, files = read(store.arrays(test)), outputs.model_files(store.run(subject.job))
     files |= {"results.csv": to_csv(scored.rows), "predictions.npz": npz(**scored.predictions)}
-    outputs.publish(options.out, files, sweep=("weights-",))
+    outputs.publish(options.out, files, sweep=("weights-", *outputs.OF_A_HARDENING))
     print(*filter(None, scored.lines), f"Model: {options.out}", sep="\n")
 
 

@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from fbua_jax.models.onnx_file import description
 from fbua_jax.options import AuditOptions
 from fbua_jax.report.blocks import Report, Section
 from fbua_jax.settings import parse_eps
@@ -14,7 +15,10 @@ from fbua_jax.studies.audit.verdict import Verdict
 from fbua_jax.threat import Threat
 
 # What `fbua harden` must be told again to open the same model on the same chips.
-_REPEATED = "weights", "size", "crop", "scale", "mean", "std", "classes", "allow"
+_REPEATED = (
+    *("weights", "size", "crop", "scale", "mean", "std", "allow"),
+    *("classes", "condition", "validation", "store"),
+)
 
 
 def run(options: AuditOptions, side_by_side: bool = False) -> bool:
@@ -44,11 +48,15 @@ def _next(verdict: Verdict, options: AuditOptions) -> str:
         return "Next, run the same command without --only, for the rungs that were not tested."
     if verdict.target.defence:
         return "Next, add --per-image to see what an attacker who has each chip can do."
-    is_onnx = Path(options.model).is_file()
-    words = ["--model", "package.module:build" if is_onnx else options.model]
-    words += ["--data", options.data, "--eps", options.eps]
+    model, what, out = options.model, "it", Path("runs/hardened")
+    if (path := Path(model)).is_file():
+        model = "FOLDER" if description(path) else "package.module:build"
+        what = "the model that this file came from"
+    while out.exists():
+        out = out.with_name(f"{out.name}-again")
+    words = ["--model", model, "--data", options.data, "--eps", options.eps]
     for name in _REPEATED:
-        if value := getattr(options, name):
-            words += [f"--{name}", *map(str, value if isinstance(value, tuple) else [value])]
-    what = "the PyTorch module that it came from" if is_onnx else "it"
-    return f"Next, harden {what}: fbua harden {shlex.join(words)} --out runs/hardened"
+        if (value := getattr(options, name)) != getattr(AuditOptions, name):
+            values = () if value is True else value if isinstance(value, tuple) else (value,)
+            words += [f"--{name}", *map(str, values)]
+    return f"Next, harden {what}: fbua harden {shlex.join([*words, '--out', str(out)])}"

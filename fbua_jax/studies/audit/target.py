@@ -71,7 +71,9 @@ def open_target(options: Auditing, store: Store, training: bool) -> Target:
         not (stated and options.mean + options.std),
         f"{path} carries its own --mean and --std; drop them.",
     )
-    pixels = given(crop=stated.get("crop"), scale=stated.get("scale")) | _pixels(options)
+    pixels = _pixels(options) | {name: stated[name] for name in ("crop", "scale") if stated}
+    for name, asked in _pixels(options).items():
+        require(asked == pixels[name], f"{path} was trained with --{name} {pixels[name]}.")
     source = _source(options, Preprocessing(**pixels), store, training)
     classes = tuple(stated.get("classes", source.classes))
     shape = source.preprocessing.crop, len(classes)

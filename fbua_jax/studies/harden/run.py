@@ -15,13 +15,12 @@ from fbua_jax.studies import outputs
 from fbua_jax.studies.audit import climb
 from fbua_jax.studies.audit.target import open_subject, target_of
 from fbua_jax.studies.harden.comparison import compare
+from fbua_jax.studies.outputs import STATE_DICT
 from fbua_jax.studies.runner import run_jobs
 from fbua_jax.studies.sources import Source
 from fbua_jax.studies.subjects import Subject
 from fbua_jax.threat import Threat
 from fbua_jax.types import Progress
-
-STATE_DICT = "model.safetensors"
 
 
 def run(options: HardenOptions, side_by_side: bool = False) -> bool:
@@ -31,7 +30,7 @@ def run(options: HardenOptions, side_by_side: bool = False) -> bool:
     store = Store(options.store or options.out / "store")
     plain, source = open_subject(options, store, may_train=True)
     if host := plain.network.torch:
-        import_extra("safetensors", "torch")
+        import_extra("safetensors", "torch")  # before the work, not after it
     recipe = _recipe(plain, source, options)
     hard = hardened(plain, source, recipe, hardening, options.seed)
 

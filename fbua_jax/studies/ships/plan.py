@@ -72,7 +72,7 @@ class Plan:
         """Trials that differ only in their seed."""
         if attack == CLEAN:
             return [Trial(victim, ground)]
-        fixed = attack in (*attacks.OFFSETS, "fgsm", "bim", "mi_fgsm", *self.setup.files)
+        fixed = attack in (*attacks.OFFSETS, *_GRADIENT_PASSES.keys() - {"pgd"}, *self.setup.files)
         seeds: Sequence[int | None] = [None] if fixed else self.setup.preset.seeds
         eps = self.setup.eps[0] if eps is None else eps
         return [Trial(victim, ground, attack, eps, seed, substitute) for seed in seeds]
