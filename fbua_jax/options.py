@@ -248,7 +248,7 @@ class HardenOptions(Auditing):
     out: Path
     """The folder that becomes the hardened model, with report.html and results.csv."""
     defence: DefenceName = Hardening.defence
-    """What to train on: a δ shared by a few chips, random smooth fields, running universal δ, PGD,
+    """What to train on: running universal δ, a δ shared by a few chips, random smooth fields, PGD,
     NOE, or as a control the clean chips."""
     epochs: int | None = None
     """Epochs under the defence. By default so many that every defence takes about as long."""

@@ -8,7 +8,7 @@ from fbua_jax.errors import InputError, require, require_known
 
 Norm = Literal["linf", "l2"]
 Condition = Literal["standard", "depression30", "depression45", "version"]
-DefenceName = Literal["shared", "smooth", "universal", "pgd", "noe", "none"]
+DefenceName = Literal["universal", "shared", "smooth", "pgd", "noe", "none"]
 MAX_SIZE = 1024
 MAX_SEED = 2**31 - 1
 CELL = 32  # pixels in a detector's coarsest cell
@@ -71,7 +71,7 @@ class SceneRecipe(Recipe):
 class Hardening:
     """What a classifier is trained to withstand."""
 
-    defence: DefenceName = "shared"
+    defence: DefenceName = "universal"
     eps: float = 16 / 255
 
     def __post_init__(self) -> None:

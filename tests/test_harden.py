@@ -16,7 +16,8 @@ from fbua_jax.settings import Preprocessing
 def hardening(shortcut_folder, tmp_path_factory):
     out = tmp_path_factory.mktemp("harden") / "hard"
     model = "--model", "toys:Tiny", "--crop", CROP, "--data", shortcut_folder
-    return ["harden", *model, "--rate", 0.02, "--only", "controls", "--eps", "32/255", "--out", out]
+    training = "--defence", "shared", "--rate", 0.02
+    return ["harden", *model, *training, "--only", "controls", "--eps", "32/255", "--out", out]
 
 
 @pytest.fixture(scope="module")
