@@ -37,7 +37,7 @@ def test_hardening_cuts_the_fooling_and_gives_a_model_with_the_reported_accuracy
     test = data.read(shortcut_folder, crop=CROP).split("test")
     answers = models.load(hardened, allow=["toys:Tiny"])(test.images).logits.argmax(1)
     reported = figures("shared", attack="none", condition="")
-    assert reported == pytest.approx([np.mean(answers == test.labels)], abs=1e-6)
+    assert reported == pytest.approx([float(np.mean(answers == test.labels))], abs=1e-6)
     with np.load(hardened / "predictions.npz") as saved:
         assert saved["predictions"].shape == (len(saved["trials"]), 2, len(test))
     assert "white_box rung was not tested" in (hardened / "report.html").read_text("utf-8")
