@@ -74,7 +74,9 @@ def prepare(task: Task) -> Run:
         "deepfool": _deepfool,
     }
     run = evaluate.runner(by_row[task.work], frozen)
-    batch = batch.padded(evaluate.call_size(frozen))  # as `runner` would; all rows are computed
+    # `runner` works in whole calls, so the batch is repeated to fill them.
+    rows = np.arange(len(batch) + -len(batch) % evaluate.call_size(frozen)) % len(batch)
+    batch = Batch(task.images[rows], task.labels[rows])
     return _counting(lambda: run(batch), len(batch))
 
 
