@@ -95,10 +95,12 @@ class Verdict:
             return ["No universal perturbation was tested."]
         rate, threat = self.fooling(self.worst), self.ladder.threat
         weakest = sorted(self.by_class(self.worst).items(), key=lambda pair: -pair[1].value)
+        is_file = self.worst.rung == "transfer" and not self.worst.substitute
+        access = "whatever its file was made with" if is_file else ACCESS[self.worst.rung]
         return [
             f"Worst case found: one perturbation within {show_eps(threat.eps)} ({threat.norm}), "
             f"{self.worst.attack}, fools {rate.value:.1%} of them. It needs "
-            f"{ACCESS[self.worst.rung]}. A stronger one may exist.",
+            f"{access}. A stronger one may exist.",
             f"Weakest classes under it: {', '.join(f'{n} {r.value:.0%}' for n, r in weakest[:3])}.",
         ]
 
