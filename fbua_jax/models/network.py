@@ -23,7 +23,7 @@ from fbua_jax.threat import resize
 from fbua_jax.types import Images, Mode, Model, Output
 
 BUILT_IN = {**CLASSIFIERS, "yolov3": YoloV3}
-_CACHED_PIXELS = 8 * 88**2  # so many pixels' activations stay in a CPU's cache
+_CACHED_CHIPS = 8  # of 88 px, whose activations stay in a CPU's cache; a module may say otherwise
 _TORCH_BATCH = 32  # each call copies the weights over
 
 
@@ -82,7 +82,8 @@ class Network:
         return fingerprint(everything, jax.random.key(0), self.blank())
 
     def bind(self, variables: Any, classes: tuple[str, ...]) -> Model:
-        micro_batch = math.ceil(_CACHED_PIXELS / self.size**2) if on_cpu() else 256
+        pixels = getattr(self.module, "cached_chips", _CACHED_CHIPS) * 88**2
+        micro_batch = math.ceil(pixels / self.size**2) if on_cpu() else 256
         micro_batch = _TORCH_BATCH if self.torch else micro_batch
         return Model(variables, self, classes, micro_batch)
 
