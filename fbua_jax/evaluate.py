@@ -19,7 +19,7 @@ Change = Callable[[np.ndarray, np.ndarray], np.ndarray]  # images and their rows
 
 VERSION = 1  # raise it when the same models and perturbation would be measured differently
 _BLOCK = 512  # images held at once, whatever the size of the data
-_CALL_SIZE = 4  # micro-batches a device in one call
+_CALL_SIZE = 2  # micro-batches a device in one call
 
 
 def over_rows(function: ByRow, model: Model, batch: Batch, axis_name: str | None = None) -> Array:

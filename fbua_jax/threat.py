@@ -84,7 +84,7 @@ def at_rms(deltas: Images, batch: Batch, eps: Any) -> Images:
 
 
 def perturb(images: Pixels, delta: Pixels) -> Images:
-    return jnp.clip(images + delta[None], 0, 1)
+    return Batch(images, None).plus(jnp.asarray(delta)[None])
 
 
 def interpolation(before: int, after: int) -> np.ndarray:

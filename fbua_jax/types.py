@@ -73,8 +73,10 @@ class Batch:
     def plus(self, deltas: Array) -> Images:
         """Add [1 or n, h, w, c] to the pictures and clip. The letterbox stays as it is."""
         deltas = deltas if self.extent is None else deltas * self.inside
-        # Flat, because XLA sums a shared δ's gradient slowly when the last axis has length one.
-        moved = self.images.reshape(len(self), -1) + deltas.reshape(len(deltas), -1)
+        flat = deltas.reshape(len(deltas), -1)
+        if len(flat) == 1:  # as a product, whose gradient XLA sums thirty times faster
+            flat = jnp.matmul(jnp.ones((len(self), 1)), flat, precision="highest")
+        moved = self.images.reshape(len(self), -1) + flat
         return jnp.clip(moved, 0, 1).reshape(self.images.shape)
 
     def padded(self, multiple: int, axis: int = 0) -> Self:

@@ -98,11 +98,26 @@ def test_average_pool(side):
 
 
 @pytest.mark.parametrize(
-    ("size", "padding", "height", "width"),
-    [(3, 1, 8, 11), (3, 0, 9, 6), (5, 2, 7, 6), (4, 0, 9, 8), (6, 0, 12, 10)],
+    ("size", "tile", "padding", "height", "width"),
+    [
+        (3, 5, 1, 3, 1),
+        (3, 6, 1, 8, 11),
+        (3, 7, 0, 9, 6),
+        (3, 8, 1, 13, 6),
+        (2, 4, 1, 5, 4),
+        (5, 8, 2, 7, 6),
+        (4, 6, 0, 9, 8),
+        (6, 8, 0, 12, 10),
+    ],
 )
-def test_winograd(size, padding, height, width):
+def test_winograd(size, tile, padding, height, width):
+    def ours(x, w):
+        return winograd.convolve(x, winograd.transform(w, tile), size, padding)
+
     inputs = normal(2, height, width, 5), normal(size, size, 5, 7)
-    assert_same_with_gradients(
-        lambda x, w: winograd.convolve(x, w, padding), plain(1, padding), *inputs
-    )
+    assert_same_with_gradients(ours, plain(1, padding), *inputs)
+
+
+@pytest.mark.parametrize("rows", [2, 100])
+def test_product(rows):
+    assert_same_with_gradients(ops.product, jax.numpy.matmul, normal(rows, 2, 30), normal(30, 40))

@@ -1,7 +1,8 @@
 """Classifiers and detectors: create, freeze, save and load them."""
 
 from fbua_jax.models.classifiers import CLASSIFIERS
-from fbua_jax.models.network import BUILT_IN, Network, build, create, freeze, network_of
+from fbua_jax.models.freezing import freeze
+from fbua_jax.models.network import BUILT_IN, Network, build, create, network_of
 from fbua_jax.models.saved import Card, load, read_card, save
 from fbua_jax.models.yolo import with_anchors
 

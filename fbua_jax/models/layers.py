@@ -1,6 +1,7 @@
 """The Linen layers that every network is built from. Each is called as `layer(x, mode)`."""
 
 from collections.abc import Callable
+from functools import partial
 
 import flax.linen as nn
 import jax
@@ -13,12 +14,14 @@ from fbua_jax.models import ops
 from fbua_jax.types import Mode
 
 FOLDABLE = "conv_norm"  # the name under which `freeze` finds the norm of a `Conv`
+TRANSFORMED = "transformed"  # the collection in which `freeze` keeps Winograd's kernels
 _EPSILON = 1e-5
 _MOMENTUM = 0.9
 
 Activation = Callable[[Array], Array] | None
-relu = jax.nn.relu
-relu6 = jax.nn.relu6
+relu = ops.Rectifier(jax.nn.relu)
+relu6 = ops.Rectifier(jax.nn.relu6, top=6)
+leaky_relu = ops.Rectifier(partial(jax.nn.leaky_relu, negative_slope=0.1), slope=0.1)
 
 
 def affine(params: dict, mean: Array, variance: Array) -> tuple[Array, Array]:
@@ -74,40 +77,60 @@ class Conv(nn.Module):
     bias: bool | None = None  # unless given, only where there is no norm
     activation: Activation = relu
     norm_scale: float = 1.0
+    pool: Callable[[Array, Mode], Array] | None = None  # a `max_pool` to end with
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
-        groups = x.shape[-1] if self.depthwise else 1
-        shape = (self.size, self.size, x.shape[-1] // groups, self.features)
-        # A norm undoes the kernel's scale, and a smaller kernel then learns faster.
-        start = nn.initializers.variance_scaling(1 / 3 if self.norm else 2, "fan_in", "uniform")
-        kernel = self.param("kernel", start, shape)
-        padding = self.size // 2 if self.padding is None else self.padding
-        if mode.tuned:
-            convolve = ops.convolve_depthwise if self.depthwise else ops.convolve
-            x = convolve(x, kernel, self.stride, padding)
-        else:
-            x = lax.conv_general_dilated(
-                x,
-                kernel,
-                (self.stride,) * 2,
-                [(padding, padding)] * 2,
-                dimension_numbers=("NHWC", "HWIO", "NHWC"),
-                feature_group_count=groups,
-            )
+        x = self._convolve(x, mode)
         folded = self.norm and not (self.is_initializing() or self.has_variable("params", FOLDABLE))
         if folded or (not self.norm if self.bias is None else self.bias):
             x += self.param("bias", nn.initializers.zeros, (self.features,))
         if self.norm and not folded:
             x = BatchNorm(self.norm_scale, name=FOLDABLE)(x, mode)
-        return x if self.activation is None else activate(x, mode, self.activation)
+        if self.pool is None:
+            return x if self.activation is None else activate(x, mode, self.activation)
+        if self.activation is None:
+            return self.pool(x, mode)
+        # A rising activation commutes with a maximum, and has less to do after it.
+        activate(x, mode, self.activation)
+        return _apply(self.activation, self.pool(x, mode), mode)
+
+    @nn.nowrap
+    def _convolve(self, x: Array, mode: Mode) -> Array:
+        padding = self.size // 2 if self.padding is None else self.padding
+        if self.has_variable(TRANSFORMED, "kernel"):
+            weights: Array = self.get_variable(TRANSFORMED, "kernel")
+            return ops.winograd.convolve(x, weights, self.size, padding)
+        groups = x.shape[-1] if self.depthwise else 1
+        shape = (self.size, self.size, x.shape[-1] // groups, self.features)
+        # A norm undoes the kernel's scale, and a smaller kernel then learns faster.
+        start = nn.initializers.variance_scaling(1 / 3 if self.norm else 2, "fan_in", "uniform")
+        kernel = self.param("kernel", start, shape)
+        if not mode.tuned:
+            sides, layout = [(padding, padding)] * 2, ("NHWC", "HWIO", "NHWC")
+            return lax.conv_general_dilated(
+                x, kernel, (self.stride,) * 2, sides, None, None, layout, groups
+            )
+        if self.depthwise:
+            return ops.convolve_depthwise(x, kernel, self.stride, padding)
+        freezing = self.is_mutable_collection(TRANSFORMED) and not self.is_initializing()
+        if freezing and (tile := ops.winograd_tile(x, kernel, self.stride, padding, frozen=True)):
+            self.put_variable(TRANSFORMED, "kernel", ops.winograd.transform(kernel, tile))
+        return ops.convolve(x, kernel, self.stride, padding)
 
 
 def activate(x: Array, mode: Mode, activation: Callable[[Array], Array] = relu) -> Array:
     """Apply a non-linearity and list the result in `Output.features`."""
-    x = activation(x)
+    x = _apply(activation, x, mode)
     mode.features.append(x)
     return x
+
+
+def _apply(activation: Callable[[Array], Array], x: Array, mode: Mode) -> Array:
+    # Training keeps the activations anyway, so masks would only add to them.
+    if isinstance(activation, ops.Rectifier) and mode.tuned and not mode.train:
+        return ops.rectify(activation, x)
+    return activation(x)
 
 
 class Dropout(nn.Module):

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
@@ -14,7 +14,6 @@ from fbua_jax.devices import on_cpu
 from fbua_jax.errors import InputError, require
 from fbua_jax.models.classifiers import CLASSIFIERS, SMALLEST_INPUT
 from fbua_jax.models.foreign import one_line
-from fbua_jax.models.layers import FOLDABLE, affine
 from fbua_jax.models.torch_bridge import TorchBridge
 from fbua_jax.models.yolo import YoloV3
 from fbua_jax.plugins import accepts, fingerprint, resolve
@@ -23,7 +22,7 @@ from fbua_jax.threat import resize
 from fbua_jax.types import Images, Mode, Model, Output
 
 BUILT_IN = {**CLASSIFIERS, "yolov3": YoloV3}
-_CACHED_CHIPS = 8  # of 88 px, whose activations stay in a CPU's cache; a module may say otherwise
+_CACHED_PIXELS = 4 * 224**2  # of the images whose activations stay in a CPU's cache
 _TORCH_BATCH = 32  # each call copies the weights over
 
 
@@ -82,8 +81,9 @@ class Network:
         return fingerprint(everything, jax.random.key(0), self.blank())
 
     def bind(self, variables: Any, classes: tuple[str, ...]) -> Model:
-        pixels = getattr(self.module, "cached_chips", _CACHED_CHIPS) * 88**2
-        micro_batch = math.ceil(pixels / self.size**2) if on_cpu() else 256
+        cached = 2 ** math.floor(math.log2(max(_CACHED_PIXELS / self.size**2, 1)))
+        # A module with many weights asks for more images, among which to share their fetching.
+        micro_batch = max(cached, getattr(self.module, "least_batch", 1)) if on_cpu() else 256
         micro_batch = _TORCH_BATCH if self.torch else micro_batch
         return Model(variables, self, classes, micro_batch)
 
@@ -191,29 +191,3 @@ def create(
 
 
 _init = jax.jit(Network.init, static_argnums=0)
-
-
-def freeze(model: Model) -> Model:
-    """The inference form: the same outputs, with batch norms folded into their convolutions."""
-    network = network_of(model)
-    variables = model.variables if network.frozen else _fold_all(model.variables)
-    return replace(model, variables=variables, apply=replace(network, frozen=True))
-
-
-@jax.jit
-def _fold_all(variables: Any) -> Any:
-    params, statistics = _fold(variables["params"], variables.get("batch_stats", {}))
-    return {**variables, "params": params, "batch_stats": statistics}
-
-
-def _fold(params: dict, statistics: dict) -> tuple[dict, dict]:
-    if FOLDABLE in params:
-        gain, offset = affine(params[FOLDABLE], *map(statistics[FOLDABLE].get, ("mean", "var")))
-        return {
-            "kernel": params["kernel"] * gain,
-            "bias": params.get("bias", 0) * gain + offset,
-        }, {}
-    params, statistics = dict(params), dict(statistics)
-    for name in params.keys() & statistics.keys():
-        params[name], statistics[name] = _fold(params[name], statistics[name])
-    return params, statistics

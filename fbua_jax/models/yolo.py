@@ -5,13 +5,12 @@ from functools import partial
 from typing import ClassVar
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from fbua_jax.boxes import around
-from fbua_jax.models.layers import Conv
+from fbua_jax.models.layers import Conv, leaky_relu
 from fbua_jax.types import Mode, Model, Output
 
 STRIDES = 8, 16, 32
@@ -19,7 +18,7 @@ _PER_CELL = 3
 _RARE = -6.0  # objectness starts at about the share of priors that hold a ship
 _REACH = 8.0  # a box's sides are within this factor of its anchor's
 
-Leaky = partial(Conv, activation=partial(jax.nn.leaky_relu, negative_slope=0.1))
+Leaky = partial(Conv, activation=leaky_relu)
 
 
 class Darknet53(nn.Module):

@@ -17,6 +17,6 @@ class AConvNet(nn.Module):
     def __call__(self, x: Array, mode: Mode) -> Array:
         conv = partial(Conv, padding=0, norm=False)
         for features, size in (16, 5), (32, 5), (64, 6):
-            x = max_pool(conv(features, size)(x, mode), mode, window=2)
+            x = conv(features, size, pool=partial(max_pool, window=2))(x, mode)
         x = Dropout(0.5)(conv(128, 5)(x, mode), mode)
         return global_average(conv(self.num_classes, 3, activation=None)(x, mode))

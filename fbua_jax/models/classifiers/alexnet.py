@@ -1,6 +1,8 @@
 """AlexNet, ungrouped. Krizhevsky et al., ImageNet Classification with Deep Convolutional Neural
 Networks, 2012."""
 
+from typing import ClassVar
+
 import flax.linen as nn
 from jaxtyping import Array
 
@@ -11,12 +13,13 @@ from fbua_jax.types import Mode
 
 class AlexNet(nn.Module):
     num_classes: int
+    least_batch: ClassVar[int] = 16
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
         small = is_small(x)
-        x = max_pool(Conv(96, 11, 3 if small else 4, padding=2, norm=False)(x, mode), mode)
-        x = max_pool(Conv(256, 5, norm=False)(x, mode), mode)
+        x = Conv(96, 11, 3 if small else 4, padding=2, norm=False, pool=max_pool)(x, mode)
+        x = Conv(256, 5, norm=False, pool=max_pool)(x, mode)
         for features in 384, 384, 256:
             x = Conv(features, 3, norm=False)(x, mode)
         x = max_pool(x, mode, ceil=small)

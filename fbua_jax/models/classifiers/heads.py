@@ -6,6 +6,7 @@ import flax.linen as nn
 from jaxtyping import Array
 
 from fbua_jax.models.layers import Dropout, relu
+from fbua_jax.models.ops import product
 from fbua_jax.types import Mode
 
 
@@ -21,7 +22,8 @@ class DenseHead(nn.Module):
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
         x = x.reshape(x.shape[0], -1)
-        dense = partial(nn.Dense, kernel_init=nn.initializers.normal(0.01))
+        times = (lambda x, matrix, *_, **__: product(x, matrix)) if mode.tuned else None
+        dense = partial(nn.Dense, kernel_init=nn.initializers.normal(0.01), dot_general=times)
         for _ in range(2):
             x = Dropout(0.5)(relu(dense(self.width)(x)), mode)
         return dense(self.num_classes)(x)

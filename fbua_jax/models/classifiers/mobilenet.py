@@ -1,7 +1,5 @@
 """MobileNetV2. Sandler et al., Inverted Residuals and Linear Bottlenecks, 2018."""
 
-from typing import ClassVar
-
 import flax.linen as nn
 from jaxtyping import Array
 
@@ -37,7 +35,6 @@ class InvertedResidual(nn.Module):
 
 class MobileNetV2(nn.Module):
     num_classes: int
-    cached_chips: ClassVar[int] = 4  # its expanded maps are large, and its weights few
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:

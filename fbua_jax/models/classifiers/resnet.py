@@ -1,5 +1,8 @@
 """ResNet50. He et al., Deep Residual Learning for Image Recognition, 2016."""
 
+from functools import partial
+from typing import ClassVar
+
 import flax.linen as nn
 from jaxtyping import Array
 
@@ -24,10 +27,11 @@ class Bottleneck(nn.Module):
 
 class ResNet50(nn.Module):
     num_classes: int
+    least_batch: ClassVar[int] = 8
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
-        x = max_pool(Conv(64, 7, 2)(x, mode), mode, padding=1)
+        x = Conv(64, 7, 2, pool=partial(max_pool, padding=1))(x, mode)
         for width, blocks, stride in (64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2):
             for block in range(blocks):
                 x = Bottleneck(width, 1 if block else stride)(x, mode)

@@ -1,5 +1,7 @@
 """ShuffleNetV2 1.0. Ma et al., Practical Guidelines for Efficient CNN Architecture Design, 2018."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -31,7 +33,7 @@ class ShuffleNetV2(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
-        x = max_pool(Conv(24, 3, 2)(x, mode), mode, padding=1)
+        x = Conv(24, 3, 2, pool=partial(max_pool, padding=1))(x, mode)
         for features, units in (116, 4), (232, 8), (464, 4):
             for unit in range(units):
                 x = ShuffleUnit(features, 1 if unit else 2)(x, mode)

@@ -1,5 +1,7 @@
 """SqueezeNet 1.1. Iandola et al., AlexNet-Level Accuracy with 50x Fewer Parameters, 2016."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -23,10 +25,12 @@ class SqueezeNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
-        x = Conv(64, 3, 2, padding=0, norm=False)(x, mode)
-        for stage in (16, 16), (32, 32), (48, 48, 64, 64):
-            x = max_pool(x, mode, ceil=True)
-            for squeezed in stage:
+        pool = partial(max_pool, ceil=True)
+        x = Conv(64, 3, 2, padding=0, norm=False, pool=pool)(x, mode)
+        for stage, fires in enumerate([(16, 16), (32, 32), (48, 48, 64, 64)]):
+            if stage:
+                x = pool(x, mode)
+            for squeezed in fires:
                 x = Fire(squeezed)(x, mode)
         # No ReLU on the class scores: with one, a class that starts below zero never learns.
         scores = Conv(self.num_classes, norm=False, activation=None)

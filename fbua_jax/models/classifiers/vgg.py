@@ -1,6 +1,9 @@
 """VGG11 with batch norm and a strided 7 × 7 stem. Simonyan and Zisserman, Very Deep Convolutional
 Networks for Large-Scale Image Recognition, 2015."""
 
+from functools import partial
+from typing import ClassVar
+
 import flax.linen as nn
 import numpy as np
 from jaxtyping import Array
@@ -13,17 +16,19 @@ from fbua_jax.types import Mode
 
 class VGG11(nn.Module):
     num_classes: int
+    least_batch: ClassVar[int] = 16
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
         small = is_small(x)
-        x = Conv(64, 7, 2)(x, mode)
-        for stage in (128,), (256, 256), (512, 512), (512, 512):
-            x = max_pool(x, mode, window=2, ceil=small)
-            for features in stage:
-                x = Conv(features, 3, bias=True)(x, mode)
+        halve = partial(max_pool, window=2, ceil=small)
+        x = Conv(64, 7, 2, pool=halve)(x, mode)
+        for features, pool in (128, halve), (256, None), (256, halve), (512, None), (512, halve):
+            x = Conv(features, 3, bias=True, pool=pool)(x, mode)
+        for _ in range(2):
+            x = Conv(512, 3, bias=True)(x, mode)
         if not small:
-            x = _adaptive_average(max_pool(x, mode, window=2), 7)
+            x = _adaptive_average(halve(x, mode), 7)
         return DenseHead(self.num_classes, 1024 if small else 4096)(x, mode)
 
 

@@ -3,8 +3,21 @@
 Each equals its `lax` counterpart in values and gradients. Arrays are NHWC, kernels HWIO.
 """
 
-from fbua_jax.models.ops.dense import convolve
+from fbua_jax.models.ops import winograd
+from fbua_jax.models.ops.dense import convolve, winograd_tile
 from fbua_jax.models.ops.depthwise import convolve_depthwise
 from fbua_jax.models.ops.pooling import average_pool, max_pool
+from fbua_jax.models.ops.products import product
+from fbua_jax.models.ops.rectifier import Rectifier, rectify
 
-__all__ = ["average_pool", "convolve", "convolve_depthwise", "max_pool"]
+__all__ = [
+    "Rectifier",
+    "average_pool",
+    "convolve",
+    "convolve_depthwise",
+    "max_pool",
+    "product",
+    "rectify",
+    "winograd",
+    "winograd_tile",
+]

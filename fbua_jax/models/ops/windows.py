@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from itertools import product
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+T = TypeVar("T")
 Pair = tuple[int, int]
 Padding = tuple[Pair, Pair]
 
@@ -17,7 +19,7 @@ def pad(x: Array, padding: Padding, value: float = 0) -> Array:
     return lax.pad(x, jnp.asarray(value, x.dtype), [(low, high, 0) for low, high in widths])
 
 
-def unfused(x: Array) -> Array:
+def unfused(x: T) -> T:
     """`x`, written to memory. A loop fused across reshapes divides its indices, and runs slowly."""
     return lax.optimization_barrier(x)
 
@@ -30,6 +32,12 @@ def taps(x: Array, window: Pair, stride: int = 1) -> list[Array]:
         lax.slice(x, (0, i, j, 0), (n, i + rows, j + columns, channels), (1, stride, stride, 1))
         for i, j in product(*map(range, window))
     ]
+
+
+def taps_along(x: Array, axis: int, window: int, stride: int) -> list[Array]:
+    """The `taps` of a window that slides along one axis."""
+    reach = x.shape[axis] - window + 1
+    return [lax.slice_in_dim(x, i, i + reach, stride, axis) for i in range(window)]
 
 
 def phases(kernel: Array, stride: Pair) -> Array:

@@ -2,123 +2,115 @@
 Convolutional Neural Networks, 2016.
 
 Square tiles of the image, and the kernel, are evaluated at as many points an axis as a tile has
-pixels, multiplied there, and interpolated back. Each of those steps is one matrix product.
+pixels, multiplied there, and interpolated back.
 """
 
-from collections.abc import Iterator
-from functools import cache, partial, reduce
+from collections.abc import Sequence
+from functools import partial, reduce
 from operator import add
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
-from fbua_jax.models.ops.windows import pad, unfused
+from fbua_jax.models.ops.products import times_transposed
+from fbua_jax.models.ops.windows import pad, taps_along, unfused
 
-_POINTS = {6: (0, 1, -1, 2, -0.5), 8: (0, 1, -1, 2, -2, 0.5, -0.5)}  # by tile; and infinity
-_TILES = {3: 6, 4: 6, 5: 8, 6: 8}  # by kernel; larger tiles would round too coarsely
-_MOVE = 16  # moving a number through memory takes as long as so many multiplications
+_POINTS = 0, 1, -1, 2, -0.5, -2, 0.5  # and infinity; more would round too coarsely
+# Measured costs, in multiplications of a matrix product.
+_PIXEL = 24  # to transform one value of an image
+_READ = 12  # to fetch one weight
+_WEIGHT = 80  # to transform one weight
 
 
-def pays(shape: tuple[int, ...], kernel: tuple[int, ...], padding: int) -> bool:
-    """Whether this should beat the direct form, by a count of the work in each."""
+def best_tile(
+    shape: tuple[int, ...], kernel: tuple[int, ...], padding: int, frozen: bool = False
+) -> int | None:
+    """The side of the tiles that take least work, or None if the direct form takes less."""
     (n, height, width, channels), k, features = shape, kernel[0], kernel[-1]
-    if k not in _TILES:
-        return False
-    area, step = _TILES[k] ** 2, _TILES[k] - k + 1
     rows, columns = height + 2 * padding - k + 1, width + 2 * padding - k + 1
-    tiles = n * -(-rows // step) * -(-columns // step)
-    transforms = tiles * ((area + _MOVE) * channels + (step**2 + _MOVE) * features)
-    own = area * ((tiles + k * k + 3 * _MOVE) * channels * features + transforms)
-    # XLA's convolution runs below the rate of a product, the more so the smaller its kernel.
-    return own < n * rows * columns * k * k * channels * features * (1.1 + 72 / (k * features))
+
+    def work(tile: int | None) -> float:
+        if tile is None:
+            # XLA's convolution runs below the rate of a product, the more so the fewer its outputs.
+            return (n * rows * columns + _READ) * k * k * channels * (features + 16)
+        tiles = n * -(-rows // (tile - k + 1)) * -(-columns // (tile - k + 1))
+        products = (tiles + _READ + (0 if frozen else _WEIGHT)) * channels * features
+        return tile**2 * (products + _PIXEL * tiles * (channels + features))
+
+    return min([None, *range(k + 2, len(_POINTS) + 2)], key=work)
 
 
-@cache
-def _evaluation(terms: int, tile: int) -> np.ndarray:
-    """From `terms` × `terms` coefficients to values at the points."""
-    axis = np.vstack([np.vander(_POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
-    return np.kron(axis, axis)
+def transform(kernel: Array, tile: int) -> Array:
+    """A kernel's values at the points: [tile, tile, channels, features]."""
+    along = _evaluation(len(kernel), tile)
+    flat = np.kron(along, along).astype(kernel.dtype) @ kernel.reshape(len(kernel) ** 2, -1)
+    return flat.reshape(tile, tile, *kernel.shape[2:])
 
 
-def _quarters(tile: int, step: int) -> Iterator[tuple[int, int, np.ndarray]]:
-    """A tile is a block and parts of those after it: how far off each is, and its places."""
-    places = np.arange(tile**2).reshape(tile, tile)
-    for i, j in np.ndindex(2 * (-(-tile // step),)):
-        yield i, j, places[i * step :, j * step :][:step, :step]
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def convolve(x: Array, weights: Array, k: int, padding: int) -> Array:
+    """Correlate `x` with the k × k kernel whose `transform` is `weights`."""
+    return _forward(x, weights, k, padding)[0]
 
 
-@cache
-def _interpolation(tile: int, step: int) -> np.ndarray:
-    """From a tile's pixels, in the order of `_quarters`, to its values."""
-    order = np.concatenate([places.ravel() for *_, places in _quarters(tile, step)])
-    return np.linalg.inv(_evaluation(tile, tile)).T[:, order]
+def _forward(x: Array, weights: Array, k: int, padding: int) -> tuple[Array, tuple]:
+    y, values = _correlate(x, weights, k, padding, False)
+    return y, (values, weights)
 
 
-def _times(matrix: np.ndarray, x: Array) -> Array:
-    """Apply `matrix` along the first axis."""
-    return (matrix.astype(x.dtype) @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
-
-
-def _blocks(x: Array, step: int) -> Array:
-    """As [row in a block, column in a block, n, blocks down, blocks across, channels]."""
-    n, height, _, channels = x.shape
-    return x.reshape(n, height // step, step, -1, step, channels).transpose(2, 4, 0, 1, 3, 5)
-
-
-def _joined(blocks: Array) -> Array:
-    step, _, n, down, across, _ = blocks.shape
-    return blocks.transpose(2, 3, 0, 4, 1, 5).reshape(n, step * down, step * across, -1)
-
-
-def _weights(kernel: Array) -> Array:
-    k = len(kernel)
-    return _times(_evaluation(k, _TILES[k]), kernel.reshape(k * k, *kernel.shape[2:]))
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def convolve(x: Array, kernel: Array, padding: int) -> Array:
-    return _forward(x, kernel, padding)[0]
-
-
-def _forward(x: Array, kernel: Array, padding: int) -> tuple[Array, tuple]:
-    (n, height, width, channels), k = x.shape, len(kernel)
-    tile, rows, columns = _TILES[k], height + 2 * padding - k + 1, width + 2 * padding - k + 1
-    step = tile - k + 1
-    down, across, beyond = -(-rows // step), -(-columns // step), -(-tile // step) - 1
-    below, right = (down + beyond) * step - height, (across + beyond) * step - width
-    blocks = _blocks(pad(x, ((padding, below - padding), (padding, right - padding))), step)
-    parts = [
-        blocks[: len(places), : len(places.T), :, i : i + down, j : j + across]
-        for i, j, places in _quarters(tile, step)
-    ]
-    pixels = jnp.concatenate([part.reshape(-1, n * down * across, channels) for part in parts])
-    values = _times(_interpolation(tile, step), pixels)
-    y = _times(_evaluation(step, tile).T, values @ _weights(kernel))
-    return _joined(y.reshape(step, step, n, down, across, -1))[:, :rows, :columns], (values, kernel)
-
-
-def _backward(padding: int, saved: tuple, g: Array) -> tuple[Array, Array]:
-    """Each step of `_forward`, transposed. Both gradients share the first."""
-    values, kernel = saved
-    (_, rows, columns, features), k = g.shape, len(kernel)
-    tile = _TILES[k]
-    step = tile - k + 1
-    blocks = unfused(_blocks(unfused(pad(g, ((0, -rows % step), (0, -columns % step)))), step))
-    spread = _times(_evaluation(step, tile), blocks.reshape(step**2, -1, features))
-    dk = _times(_evaluation(k, tile).T, values.swapaxes(1, 2) @ spread).reshape(kernel.shape)
-    pixels = _times(
-        _interpolation(tile, step).T, jnp.einsum("ptf,pcf->ptc", spread, _weights(kernel))
-    )
-    parts, first, beyond = [], 0, -(-tile // step) - 1
-    for i, j, places in _quarters(tile, step):
-        part = pixels[first : first + places.size].reshape(*places.shape, *blocks.shape[2:5], -1)
-        widths = [(0, step - own) for own in places.shape]
-        parts.append(jnp.pad(part, [*widths, (0, 0), (i, beyond - i), (j, beyond - j), (0, 0)]))
-        first += places.size
-    dx = _joined(reduce(add, parts))
-    return dx[:, padding : rows + k - 1 - padding, padding : columns + k - 1 - padding], dk
+def _backward(k: int, padding: int, saved: tuple, g: Array) -> tuple[Array, Array]:
+    values, weights = saved
+    dx, _ = _correlate(g, weights, k, k - 1 - padding, True)
+    step = len(weights) - k + 1
+    spread = _by_point(_to_points(_evaluation(step, len(weights)), g, step, 0))
+    return dx, (values.mT @ spread).reshape(weights.shape)
 
 
 convolve.defvjp(_forward, _backward)
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _correlate(
+    x: Array, weights: Array, k: int, padding: int, backward: bool
+) -> tuple[Array, Array]:
+    """The result, and the tiles' values. Mirrored tiles stand in for a mirrored kernel."""
+    tile, order = len(weights), slice(None, None, -1 if backward else 1)
+    step = tile - k + 1
+    values = _to_points(np.linalg.inv(_evaluation(tile, tile)).T[:, order], x, step, padding)
+    multiply = times_transposed if backward else jnp.matmul
+    products = multiply(_by_point(values), _by_point(weights)).reshape(*values.shape[:-1], -1)
+    y = _from_points(_evaluation(step, tile).T[order], products)
+    rows, columns = (length + 2 * padding - k + 1 for length in x.shape[1:3])
+    return y[:, :rows, :columns], _by_point(values)
+
+
+def _evaluation(terms: int, tile: int) -> np.ndarray:
+    """From a polynomial's coefficients to its values at the points."""
+    return np.vstack([np.vander(_POINTS[: tile - 1], terms, increasing=True), np.eye(terms)[-1]])
+
+
+def _by_point(x: Array) -> Array:
+    return x.reshape(len(x) ** 2, -1, x.shape[-1])
+
+
+def _mix(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
+    """`matrix` times a vector of arrays, along a new `axis`. As a loop, it transposes for free."""
+    columns = matrix.T.astype(parts[0].dtype).reshape(len(parts), -1, *[1] * (parts[0].ndim - axis))
+    pairs = zip(parts, columns, strict=True)
+    return unfused(reduce(add, (jnp.expand_dims(part, axis) * column for part, column in pairs)))
+
+
+def _to_points(matrix: np.ndarray, x: Array, step: int, padding: int) -> Array:
+    """Tiles that start `step` apart, as [point down, point across, n, down, across, channels]."""
+    side = matrix.shape[1]
+    rows, columns = ((padding, padding + (side - n - 2 * padding) % step) for n in x.shape[1:3])
+    x = _mix(matrix, taps_along(unfused(pad(x, (rows, columns))), 1, side, step), 2)
+    return _mix(matrix, [jnp.moveaxis(tap, 2, 0) for tap in taps_along(x, 3, side, step)], 1)
+
+
+def _from_points(matrix: np.ndarray, values: Array) -> Array:
+    strips = lax.collapse(_mix(matrix, jnp.unstack(values, axis=1), 4), 3, 5)
+    return lax.collapse(_mix(matrix, jnp.unstack(strips), 2), 1, 3)
