@@ -1,6 +1,7 @@
 """Our side of the benchmark: the steps that the commands run, through the same functions."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +68,11 @@ def prepare(task: Task) -> Run:
     if task.work in ("df_uap", "deepfool_uap"):
         attack = attacks.named(task.work, Threat())
         state, step = attack.init(key, task.images.shape[1:]), compile_step(attack.step)
-        return _counting(lambda: step(state, frozen, batch), len(batch))
+        batches = [batch] * (_steps(task) if task.work == "df_uap" else 1)
+        return _counting(
+            lambda: reduce(lambda state, own: step(state, frozen, own)[0], batches, state),
+            sum(map(len, batches)),
+        )
     by_row = {
         "inference": evaluate.logits_of,
         "noe": evaluate.attacking(attacks.noe(rounds=1), key, Threat().eps),
@@ -90,8 +95,13 @@ def _deepfool(model: Model, batch: Batch) -> jax.Array:
     return jax.lax.map(lambda row: attacks.deepfool(model, *row), (batch.images, batch.labels))
 
 
+def _steps(task: Task) -> int:
+    """Steps between waits. The commands queue more, but a turn would then last a minute."""
+    return 4 if task.images.shape[1] < 128 else 2
+
+
 def _training(model: Model, task: Task) -> Run:
-    state, count = train.start(model, Recipe()), train.STEPS_PER_CALL
+    state, count = train.start(model, Recipe()), _steps(task)
     steps = train.compile_steps(models.network_of(model), Recipe())
     batches = Batch(np.stack([task.images] * count), np.stack([task.labels] * count))
 

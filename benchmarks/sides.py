@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fbua_jax.memory import keep_freed_memory
+
 ANCHOR = 24.0  # the side of all the detector's anchors
 Run = Callable[[], int]  # does some of the work, waits for it, and returns the images done
 _WORKER: dict[str, Run] = {}  # in each worker process: the work that it was given last
@@ -31,7 +33,8 @@ class Ready(NamedTuple):
 
 @contextmanager
 def process() -> Iterator[Callable[..., Any]]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """Peers get our commands' allocator settings too, which make PyTorch up to twice as fast."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_memory) as pool:
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 

@@ -27,7 +27,7 @@ def main(
     models: tuple[str, ...] = (*EIGHT, "yolov3"),
     sizes: tuple[int, ...] = (88, 224),
     batch: int = 32,
-    rounds: int = 3,
+    rounds: int = 5,
     settings: tuple[Setting, ...] = get_args(Setting),
 ) -> None:
     """Print a Markdown table of milliseconds an image: the median of the rounds.

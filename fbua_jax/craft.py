@@ -118,8 +118,8 @@ def _descend(
     first, done, pulled = np.asarray(state.delta), 0, False
     for batch in islice(batches, steps):
         progress(done, steps)
-        state.delta.block_until_ready()  # stay one step ahead, so that batches do not pile up
-        state, info = step(state, model, batch)
+        before, (state, info) = state, step(state, model, batch)
+        before.delta.block_until_ready()  # stay one step ahead, so that batches do not pile up
         pulled = pulled or info.gradient is None or bool(np.any(info.gradient))
         done += 1
         if enough(done, state.delta):

@@ -1,8 +1,6 @@
 """Compiler options, and how work is shared between devices and hosts."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, TypeVar
@@ -15,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from fbua_jax.errors import require_pixels
+from fbua_jax.memory import keep_freed_memory
 from fbua_jax.types import Batch, Info, Models, State, Step
 
 T = TypeVar("T")
@@ -30,7 +29,6 @@ _CPU_OPTIONS = {
     # Keeps `lax.optimization_barrier` until after fusion, which is what `ops` uses it against.
     "xla_disable_hlo_passes": "cse_barrier_expander",
 }
-_MALLOC_OPTIONS = {-8: 1, -4: 0, -1: 2**31 - 1}  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD
 
 
 def on_cpu() -> bool:
@@ -43,21 +41,11 @@ def tuned_jit(function: Callable[..., T], **options: Any) -> Callable[..., T]:
     return jax.jit(function, compiler_options=_CPU_OPTIONS if on_cpu() else None, **options)
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. It would map a program's working memory anew at each call.
-
-    Call it before threads start: only their first arena holds blocks of any size.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, value)
-
-
 def split_cores() -> bool:
     """Make each CPU core a device, unless a number was asked for. Call it before using JAX.
 
     XLA shares small operations between threads poorly, so whole images per core run up to twice
-    as fast. Returns whether the devices now in use are such cores.
+    as fast. Also has the allocator keep freed memory. Returns whether the devices are such cores.
     """
     keep_freed_memory()
     flags = os.environ.get("XLA_FLAGS", "")

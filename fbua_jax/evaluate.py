@@ -24,8 +24,7 @@ _CALL_SIZE = 2  # micro-batches a device in one call
 
 def over_rows(function: ByRow, model: Model, batch: Batch, axis_name: str | None = None) -> Array:
     """`function` on the whole batch, computed in micro-batches."""
-    rows = lax.map(lambda part: function(model, part), batch.chunked(model.micro_batch))
-    rows = rows.reshape(-1, *rows.shape[2:])[: len(batch)]
+    rows = batch.map(lambda part: function(model, part), model.micro_batch)
     return rows if axis_name is None else lax.all_gather(rows, axis_name, tiled=True)
 
 

@@ -94,6 +94,11 @@ class Batch:
         chunks = -(-len(self) // size)
         return jax.tree.map(lambda x: x.reshape(chunks, -1, *x.shape[1:]), self.padded(chunks))
 
+    def map(self, function: Callable[[Self], Array], size: int) -> Array:
+        """`function`, whose result has a row for each image, on at most `size` rows at a time."""
+        rows = jax.lax.map(function, self.chunked(size))
+        return rows.reshape(-1, *rows.shape[2:])[: len(self)]
+
 
 @dataclass(frozen=True)
 class Mode:

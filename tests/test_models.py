@@ -1,13 +1,15 @@
 import json
+import zlib
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 from toys import CROP, random_batch
 
 from fbua_jax import InputError, Mode, models
-from fbua_jax.models.layers import BatchNorm
+from fbua_jax.models.layers import TRANSFORMED, BatchNorm, Conv, leaky_relu, max_pool, relu, relu6
 from fbua_jax.settings import Preprocessing
 
 KEY = jax.random.key(0)
@@ -20,6 +22,18 @@ TABLE_3 = {
     "aconvnet": 303_498,
     "shufflenet_v2": 1_263_422,
     "squeezenet": 726_474,
+}
+# Checksums of the names and shapes under which released versions saved their weights.
+RELEASED = {
+    "alexnet": 0x61441094,
+    "vgg11": 0x01090A9D,
+    "resnet50": 0x54AF183D,
+    "densenet121": 0xF8B25236,
+    "mobilenet_v2": 0x45E6D01A,
+    "aconvnet": 0x009A8B1A,
+    "shufflenet_v2": 0x153C0C80,
+    "squeezenet": 0x729C36D4,
+    "yolov3": 0x300F53A6,
 }
 
 
@@ -37,6 +51,13 @@ def tiny():
 def test_parameter_counts_equal_the_papers(name):
     shapes = models.build(name, 10, 88 if name == "aconvnet" else 224).shapes()
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])) == TABLE_3[name]
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_weights_keep_their_released_names(name):
+    leaves = jax.tree.leaves_with_path(models.build(name, 10, 96).shapes())
+    layout = [([part.key for part in path], leaf.shape) for path, leaf in leaves]
+    assert zlib.crc32(str(layout).encode()) == RELEASED[name]
 
 
 @pytest.mark.parametrize("name", TABLE_3)
@@ -77,6 +98,38 @@ def test_freezing_keeps_outputs_and_drops_the_norms(tiny):
     images, frozen = random_batch(3).images, models.freeze(models.freeze(tiny))
     np.testing.assert_allclose(frozen(images).logits, tiny(images).logits, rtol=1e-4)
     assert not jax.tree.leaves(frozen.variables["batch_stats"])
+
+
+@pytest.mark.parametrize("images", [1, 16])
+def test_kernels_transformed_by_freezing_give_the_plain_gradient(images):
+    model = models.create("toys:Wide", KEY, 3, CROP)
+    plain = models.build("toys:Wide", 3, CROP, tuned=False).bind(model.variables, ())
+    frozen, x = models.freeze(model), random_batch(images).images
+    pull = jax.jit(jax.value_and_grad(lambda x, m: (m(x).logits ** 2).sum()))
+    assert jax.tree.leaves(frozen.variables[TRANSFORMED])
+    for ours, expected in zip(pull(x, frozen), pull(x, plain), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("activation", "reference"),
+    [(relu, nn.relu), (relu6, nn.relu6), (leaky_relu, lambda x: nn.leaky_relu(x, 0.1))],
+)
+def test_pooling_first_changes_neither_output_nor_features(activation, reference):
+    x = np.float32(np.random.default_rng(0).normal(-2, 5, (2, 9, 9, 1)))
+    layer = Conv(1, norm=False, activation=activation, pool=max_pool)
+    identity = {"params": {"kernel": np.ones((1, 1, 1, 1), np.float32), "bias": np.zeros(1)}}
+
+    def ours(x):
+        return layer.apply(identity, x, mode := Mode()), *mode.features
+
+    def expected(x):
+        return nn.max_pool(reference(x), (3, 3), (2, 2)), reference(x)
+
+    def with_gradient(function):
+        return function(x), jax.grad(lambda x: sum(y.sum() for y in function(x)))(x)
+
+    jax.tree.map(np.testing.assert_allclose, with_gradient(ours), with_gradient(expected))
 
 
 def test_plain_layers_allow_forward_mode_and_agree(tiny):

@@ -26,6 +26,17 @@ class Tiny(nn.Module):
         return nn.Dense(self.num_classes)(x.reshape(x.shape[0], -1))
 
 
+class Wide(nn.Module):
+    """Wide enough for Winograd's form to pay on a batch, though not on one image."""
+
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x, mode):
+        x = Conv(64, 3, activation=jnp.tanh)(Conv(64, 3, 2)(x, mode), mode)
+        return nn.Dense(self.num_classes)(x.reshape(len(x), -1))
+
+
 class Flat(nn.Module):
     num_classes: int
 

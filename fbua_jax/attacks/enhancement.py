@@ -51,13 +51,16 @@ def _enhance(
 ) -> Images:
     labels = jnp.concatenate([batch.labels] * candidates)
 
+    def loss(part: Batch) -> Array:
+        return task_loss(model(part.images), part.labels)
+
     def add_worst(deltas: Images, round_: Array) -> tuple[Images, None]:
         tried = deltas[None] + eps * jnp.asarray(shares)[round_] * fields(
             key, batch, round_, candidates
         )
         # The candidates join the batch axis, which is the one that the layers are tuned for.
         images = jnp.concatenate(jax.vmap(batch.plus)(tried))
-        losses = task_loss(model(images), labels).reshape(candidates, len(batch))
+        losses = Batch(images, labels).map(loss, model.micro_batch).reshape(candidates, len(batch))
         return tried[losses.argmax(0), jnp.arange(len(batch))], None
 
     deltas, _ = lax.scan(add_worst, jnp.zeros(batch.images.shape), jnp.arange(len(shares)))

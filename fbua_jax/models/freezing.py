@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import jax
-from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fbua_jax.models.layers import FOLDABLE, TRANSFORMED, affine
 from fbua_jax.models.network import Network, network_of
@@ -31,9 +30,7 @@ def _frozen(network: Network, micro_batch: int, variables: Any) -> Any:
     _, made = network.module.apply(
         variables, network.blank(micro_batch), Mode(), mutable=[TRANSFORMED]
     )
-    replaced = flatten_dict(made.get(TRANSFORMED, {}))
-    kept = {path: leaf for path, leaf in flatten_dict(params).items() if path not in replaced}
-    return {**variables, **made, "params": unflatten_dict(kept)}
+    return {**variables, **made}
 
 
 def _fold(params: dict, statistics: dict) -> tuple[dict, dict]:

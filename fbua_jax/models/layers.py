@@ -98,9 +98,6 @@ class Conv(nn.Module):
     @nn.nowrap
     def _convolve(self, x: Array, mode: Mode) -> Array:
         padding = self.size // 2 if self.padding is None else self.padding
-        if self.has_variable(TRANSFORMED, "kernel"):
-            weights: Array = self.get_variable(TRANSFORMED, "kernel")
-            return ops.winograd.convolve(x, weights, self.size, padding)
         groups = x.shape[-1] if self.depthwise else 1
         shape = (self.size, self.size, x.shape[-1] // groups, self.features)
         # A norm undoes the kernel's scale, and a smaller kernel then learns faster.
@@ -113,9 +110,12 @@ class Conv(nn.Module):
             )
         if self.depthwise:
             return ops.convolve_depthwise(x, kernel, self.stride, padding)
-        freezing = self.is_mutable_collection(TRANSFORMED) and not self.is_initializing()
-        if freezing and (tile := ops.winograd_tile(x, kernel, self.stride, padding, frozen=True)):
-            self.put_variable(TRANSFORMED, "kernel", ops.winograd.transform(kernel, tile))
+        if tile := ops.winograd_tile(x, kernel, self.stride, padding, frozen=True):
+            if self.is_mutable_collection(TRANSFORMED) and not self.is_initializing():
+                self.put_variable(TRANSFORMED, "kernel", ops.winograd.transform(kernel, tile))
+            if self.has_variable(TRANSFORMED, "kernel"):
+                weights: Array = self.get_variable(TRANSFORMED, "kernel")
+                return ops.winograd.convolve(x, weights, self.size, padding)
         return ops.convolve(x, kernel, self.stride, padding)
 
 

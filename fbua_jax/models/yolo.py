@@ -41,6 +41,7 @@ class YoloV3(nn.Module):
     num_classes: int
     width: float = 1.0  # of every layer, as a share of the published one
     detects: ClassVar[bool] = True
+    least_batch: ClassVar[int] = 4
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Output:

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from fbua_jax.models.ops import winograd
-from fbua_jax.models.ops.products import input_gradient, matrix_gradient, product
+from fbua_jax.models.ops.products import input_gradient, product
 from fbua_jax.models.ops.windows import Padding, Pair, pad, taps, taps_along, transposed, unfused
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
@@ -106,8 +106,8 @@ def _input_gradient(g: Array, kernel: Array, size: Pair, stride: int, padding: P
 def _kernel_gradient(g: Array, x: Array, k: int, stride: int, padding: Padding) -> Array:
     """Correlate the input with the output gradient, with images and channels changing roles."""
     if x.shape[-1] == 1:
-        patches = _patches(x, k, stride, padding)
-        return matrix_gradient(patches, g).reshape(k, k, x.shape[-1], -1)
+        planes = unfused(jnp.stack(taps(unfused(pad(x, padding)), (k, k), stride)))
+        return (planes.reshape(k * k, -1) @ g.reshape(-1, g.shape[-1])).reshape(k, k, 1, -1)
     sides = [
         (low, (g.shape[axis] - 1) * stride + k - x.shape[axis] - low)
         for axis, (low, _) in enumerate(padding, 1)

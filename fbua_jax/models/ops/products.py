@@ -1,4 +1,4 @@
-"""Matrix products, arranged so that a large matrix of weights is never transposed."""
+"""Matrix products, each in the order that XLA runs fastest."""
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,13 @@ def times_transposed(rows: Array, matrix: Array) -> Array:
     return jnp.einsum("...rf,...cf->...rc", rows, matrix)
 
 
+def transposed_times(left: Array, right: Array) -> Array:
+    """`left.mT @ right`, which is up to four times faster with the narrower one on the left."""
+    if left.shape[-1] <= right.shape[-1]:
+        return left.mT @ right
+    return unfused(unfused(right.mT @ left).mT)
+
+
 @jax.custom_vjp
 def product(x: Array, matrix: Array) -> Array:
     """`x @ matrix`, along the last axis of `x`."""
@@ -25,18 +32,13 @@ def input_gradient(g: Array, matrix: Array) -> Array:
     return times_transposed(_rows(g), matrix).reshape(*g.shape[:-1], -1)
 
 
-def matrix_gradient(x: Array, g: Array) -> Array:
-    # Autodiff would give it transposed, and the optimiser a slow copy.
-    return _rows(x).T @ _rows(g)
-
-
 def _rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
 def _backward(saved: tuple, g: Array) -> tuple[Array, Array]:
     x, matrix = saved
-    return input_gradient(g, matrix), matrix_gradient(x, g)
+    return input_gradient(g, matrix), transposed_times(_rows(x), _rows(g))
 
 
 product.defvjp(lambda x, matrix: (product(x, matrix), (x, matrix)), _backward)

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from fbua_jax.models.ops.products import times_transposed
+from fbua_jax.models.ops.products import times_transposed, transposed_times
 from fbua_jax.models.ops.windows import pad, taps_along, unfused
 
 _POINTS = 0, 1, -1, 2, -0.5, -2, 0.5  # and infinity; more would round too coarsely
@@ -23,6 +23,7 @@ _POINTS = 0, 1, -1, 2, -0.5, -2, 0.5  # and infinity; more would round too coars
 _PIXEL = 24  # to transform one value of an image
 _READ = 12  # to fetch one weight
 _WEIGHT = 80  # to transform one weight
+_START = 5e6  # to start the several loops
 
 
 def best_tile(
@@ -38,7 +39,7 @@ def best_tile(
             return (n * rows * columns + _READ) * k * k * channels * (features + 16)
         tiles = n * -(-rows // (tile - k + 1)) * -(-columns // (tile - k + 1))
         products = (tiles + _READ + (0 if frozen else _WEIGHT)) * channels * features
-        return tile**2 * (products + _PIXEL * tiles * (channels + features))
+        return _START + tile**2 * (products + _PIXEL * tiles * (channels + features))
 
     return min([None, *range(k + 2, len(_POINTS) + 2)], key=work)
 
@@ -66,7 +67,7 @@ def _backward(k: int, padding: int, saved: tuple, g: Array) -> tuple[Array, Arra
     dx, _ = _correlate(g, weights, k, k - 1 - padding, True)
     step = len(weights) - k + 1
     spread = _by_point(_to_points(_evaluation(step, len(weights)), g, step, 0))
-    return dx, (values.mT @ spread).reshape(weights.shape)
+    return dx, transposed_times(values, spread).reshape(weights.shape)
 
 
 convolve.defvjp(_forward, _backward)
