@@ -88,5 +88,5 @@ def load_weights(model: nn.Module, size: int, arrays: list[np.ndarray]) -> nn.Mo
     tensors = [t for m in layers for n in names if (t := getattr(m, n, None)) is not None]
     for tensor, array in zip(tensors, arrays, strict=True):
         value = array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
-        tensor.data = torch.tensor(value).reshape(tensor.shape)
+        tensor.data.copy_(torch.tensor(value).reshape(tensor.shape))
     return model
