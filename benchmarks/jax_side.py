@@ -97,7 +97,7 @@ def _deepfool(model: Model, batch: Batch) -> jax.Array:
 
 def _steps(task: Task) -> int:
     """Steps between waits. The commands queue more, but a turn would then last a minute."""
-    return 4 if task.images.shape[1] < 128 else 2
+    return 4 if task.images.shape[1] < 128 else 1
 
 
 def _training(model: Model, task: Task) -> Run:

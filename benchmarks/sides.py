@@ -45,11 +45,16 @@ def keep_fastest(settings: dict[str, Callable[[], Run]]) -> Ready:
         began, run = time.perf_counter(), prepare()
         run()
         first_call = time.perf_counter() - began
-        ready = Ready(name, first_call, min(_timed(run) for _ in range(min(len(settings), 2))))
+        ready = Ready(name, first_call, best_time(run) if len(settings) > 1 else 0)
         if best is None or ready.warm < best.warm:
             best, _WORKER["run"] = ready, run
     assert best
     return best
+
+
+def best_time(run: Run) -> float:
+    """In milliseconds an image."""
+    return min(_timed(run) for _ in range(2))
 
 
 def in_turns(sides: Sequence[Callable[..., Any]], rounds: int) -> list[float]:

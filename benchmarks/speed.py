@@ -41,14 +41,11 @@ def main(
         rounds: Turns that each side gets.
         settings: Of PyTorch, each on top of those before it. The fastest counts.
     """
-    with sides.process() as ours:
-        rate = ours(_product_rate)
-    print(f"A float32 matrix product runs at {rate:.0f} GFLOP/s here.\n")
     print("| Work | Model | Size | Ours | Peer | Speed-up | Peer's setting ", end="")
-    print("| First call, s | Peak GiB | Share of the product's rate |\n" + "|---" * 10 + "|")
+    print("| First call, s | Peak GiB | Product, GFLOP/s | Our share |\n" + "|---" * 11 + "|")
     for own in work:
         tasks = [_task(own, name, size, batch) for size in sizes for name in models]
-        gains = [_compare(task, settings, rounds, rate) for task in tasks if task]
+        gains = [_compare(task, settings, rounds) for task in tasks if task]
         if gains:
             print(f"| {own} | geometric mean | | | | {statistics.geometric_mean(gains):.2f}× |")
 
@@ -67,7 +64,7 @@ def _task(work: Work, model: str, size: int, batch: int) -> Task | None:
     return Task(work, model, rng.random((count, side, side, 1), np.float32), labels)
 
 
-def _compare(task: Task, settings: tuple[Setting, ...], rounds: int, rate: float) -> float:
+def _compare(task: Task, settings: tuple[Setting, ...], rounds: int) -> float:
     with sides.process() as ours, sides.process() as peer:
         weights, logits = ours(_our_answers, task)
         expected, flops = peer(_peers_answers, task, weights)
@@ -81,6 +78,7 @@ def _compare(task: Task, settings: tuple[Setting, ...], rounds: int, rate: float
             ready, theirs = ours(_ours, task), peer(_peers, task, weights, settings)
             times = sides.in_turns([ours, peer], rounds)
             memory = [side(sides.peak_memory) for side in (ours, peer)]
+        rate = ours(_product_rate)  # for each row, as a shared machine's speed drifts
     passes = {"df_uap": 2, "training": 3, "inference": 1, "noe": 8, "cosine_uap": 2.2}
     share = (
         f"{passes[task.work] * flops / times[0] / 1e6 / rate:.0%}" if task.work in passes else ""
@@ -88,7 +86,7 @@ def _compare(task: Task, settings: tuple[Setting, ...], rounds: int, rate: float
     print(
         f"| {task.work} | {task.model} | {task.images.shape[1]} | {times[0]:.2f} | {times[1]:.2f} "
         f"| {times[1] / times[0]:.2f}× | {theirs.setting} | {ready.first_call:.0f}; "
-        f"{theirs.first_call:.0f} | {memory[0]:.1f}; {memory[1]:.1f} | {share} |",
+        f"{theirs.first_call:.0f} | {memory[0]:.1f}; {memory[1]:.1f} | {rate:.0f} | {share} |",
         flush=True,
     )
     return times[1] / times[0]
@@ -106,7 +104,7 @@ def _whole(start: Callable, task: Task, *arguments: object) -> tuple[Ready, floa
 def _product_rate() -> float:
     import jax_side
 
-    return 2 * 2048**3 / sides.keep_fastest({"": jax_side.product}).warm / 1e6
+    return 2 * 2048**3 / sides.best_time(jax_side.product()) / 1e6
 
 
 def _our_answers(task: Task) -> tuple[list[np.ndarray], np.ndarray]:

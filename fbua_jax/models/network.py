@@ -22,7 +22,7 @@ from fbua_jax.threat import resize
 from fbua_jax.types import Images, Mode, Model, Output
 
 BUILT_IN = {**CLASSIFIERS, "yolov3": YoloV3}
-_CACHED_PIXELS = 4 * 224**2  # of the images whose activations stay in a CPU's cache
+_CACHED_PIXELS = 4 * 224**2  # of the images whose activations stay in cache, unless a module says
 _TORCH_BATCH = 32  # each call copies the weights over
 
 
@@ -81,7 +81,8 @@ class Network:
         return fingerprint(everything, jax.random.key(0), self.blank())
 
     def bind(self, variables: Any, classes: tuple[str, ...]) -> Model:
-        cached = 2 ** math.floor(math.log2(max(_CACHED_PIXELS / self.size**2, 1)))
+        pixels = getattr(self.module, "cached_pixels", _CACHED_PIXELS)
+        cached = 2 ** math.floor(math.log2(max(pixels / self.size**2, 1)))
         # A module with many weights asks for more images, among which to share their fetching.
         micro_batch = max(cached, getattr(self.module, "least_batch", 1)) if on_cpu() else 256
         micro_batch = _TORCH_BATCH if self.torch else micro_batch

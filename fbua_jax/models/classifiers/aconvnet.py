@@ -2,6 +2,7 @@
 Images, 2016."""
 
 from functools import partial
+from typing import ClassVar
 
 import flax.linen as nn
 from jaxtyping import Array
@@ -12,6 +13,7 @@ from fbua_jax.types import Mode
 
 class AConvNet(nn.Module):
     num_classes: int
+    cached_pixels: ClassVar[int] = 4 * 88**2  # its first maps are at full size
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:

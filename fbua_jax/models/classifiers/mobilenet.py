@@ -1,5 +1,7 @@
 """MobileNetV2. Sandler et al., Inverted Residuals and Linear Bottlenecks, 2018."""
 
+from typing import ClassVar
+
 import flax.linen as nn
 from jaxtyping import Array
 
@@ -35,6 +37,7 @@ class InvertedResidual(nn.Module):
 
 class MobileNetV2(nn.Module):
     num_classes: int
+    cached_pixels: ClassVar[int] = 2 * 224**2  # its expanded maps are large
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
