@@ -77,7 +77,7 @@ class Conv(nn.Module):
     bias: bool | None = None  # unless given, only where there is no norm
     activation: Activation = relu
     norm_scale: float = 1.0
-    pool: Callable[[Array, Mode], Array] | None = None  # a `max_pool` to end with
+    pool: Callable[[Array, Mode], Array] | None = None  # a `max_pool`, after an activation that never falls
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
@@ -87,13 +87,11 @@ class Conv(nn.Module):
             x += self.param("bias", nn.initializers.zeros, (self.features,))
         if self.norm and not folded:
             x = BatchNorm(self.norm_scale, name=FOLDABLE)(x, mode)
-        if self.pool is None:
-            return x if self.activation is None else activate(x, mode, self.activation)
         if self.activation is None:
-            return self.pool(x, mode)
+            return self.pool(x, mode) if self.pool else x
+        whole = activate(x, mode, self.activation)  # with a pool, computed only for `features`
         # A rising activation commutes with a maximum, and has less to do after it.
-        activate(x, mode, self.activation)
-        return _apply(self.activation, self.pool(x, mode), mode)
+        return _apply(self.activation, self.pool(x, mode), mode) if self.pool else whole
 
     @nn.nowrap
     def _convolve(self, x: Array, mode: Mode) -> Array:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import flax.linen as nn
@@ -73,10 +73,11 @@ class Network:
         """Changes when a user edits what the module computes."""
         if self.torch:
             return self.torch.fingerprint()
+        plain = replace(self, tuned=False)  # so that it outlasts changes to the tuned layers
 
         def everything(key: PRNGKeyArray, images: Images) -> Any:
             variables = self.init(key)
-            return self(variables, images), self.train(variables, images, keys=key[None])
+            return plain(variables, images), plain.train(variables, images, keys=key[None])
 
         return fingerprint(everything, jax.random.key(0), self.blank())
 

@@ -15,6 +15,7 @@ from fbua_jax.studies import subjects
 from fbua_jax.studies.aim import Aim
 from fbua_jax.studies.black_box import substitutes, users_store
 from fbua_jax.studies.crafting import crafted, crafting_job, has_labels_for, labelled_for
+from fbua_jax.studies.outputs import require_replaceable
 from fbua_jax.studies.runner import run_jobs
 from fbua_jax.studies.sources import Source, open_source
 from fbua_jax.studies.subjects import Subject
@@ -53,11 +54,7 @@ def _aim(options: CraftOptions) -> Aim:
 
 def _check_out(out: Path) -> None:
     require(out.suffix == ".npz", f"--out must be an .npz file, such as uap.npz; got {out}.")
-    if out.exists():
-        require(
-            "format" in perturbations.load(out).meta,
-            f"{out} was not written by fbua, and would be replaced. Choose another --out.",
-        )
+    require_replaceable(out, out.exists() and "format" in perturbations.load(out).meta)
 
 
 def _held_out(subject: Subject, source: Source, aim: Aim, delta: np.ndarray) -> list[str | None]:

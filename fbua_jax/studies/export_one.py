@@ -13,14 +13,12 @@ from fbua_jax.files import write_file
 from fbua_jax.models.foreign import probe_images
 from fbua_jax.models.onnx_export import to_onnx
 from fbua_jax.models.onnx_file import OnnxClassifier, description
+from fbua_jax.studies.outputs import require_replaceable
 
 
 def run(folder: Path, out: Path, allow: Collection[str]) -> None:
     require(out.suffix == ".onnx", f"--out must be an .onnx file, such as model.onnx; got {out}.")
-    require(
-        not out.exists() or description(out),
-        f"{out} was not written by fbua, and would be replaced. Choose another --out.",
-    )
+    require_replaceable(out, out.exists() and bool(description(out)))
     model = models.load(folder, allow=allow, tuned=False)
     content, crop = to_onnx(model), models.network_of(model).preprocessing.crop
     with TemporaryDirectory() as scratch:

@@ -27,12 +27,15 @@ def check_free(out: Path, names: Iterable[str]) -> set[str]:
     require(out.is_dir() or not out.exists(), f"--out {out} is a file; name a folder.")
     ours = _written(out / _LIST)
     for name in names:
-        require(
-            name in ours or not (out / name).exists(),
-            f"{out / name} was not written by fbua, and would be replaced. "
-            "Move it, or choose another --out.",
-        )
+        require_replaceable(out / name, name in ours)
     return ours
+
+
+def require_replaceable(file: Path, ours: bool) -> None:
+    require(
+        ours or not file.exists(),
+        f"{file} was not written by fbua, and would be replaced. Move it, or choose another --out.",
+    )
 
 
 def publish(out: Path, files: Mapping[str, bytes | str], sweep: tuple[str, ...] = ()) -> None:

@@ -137,9 +137,10 @@ def from_torch(network: Network, weights: Path | None, source: Source, store: St
     """A user's PyTorch module, with its own weights or those of a state dict."""
     variables = network.torch.read(weights) if weights else network.torch.initial
     model = network.bind({kind: own for kind, own in variables.items() if own}, source.classes)
+    code = _code(network)
     settings = {
         "content": weights_digest(model),
-        "code": _code(network),
+        "code": code,
         "card": [network.architecture, network.size, network.preprocessing, network.options],
         "classes": source.classes,
     }
@@ -147,7 +148,7 @@ def from_torch(network: Network, weights: Path | None, source: Source, store: St
 
     def make(folder: Path, progress: Progress) -> None:
         models.save(model, folder)
-        write_file(folder / "code", _code(network))
+        write_file(folder / "code", code)
 
     job = Job("copy", name, settings, make)
     return Subject(name, network, source.classes, job, store, "unknown data")

@@ -1,4 +1,4 @@
-"""Convolution and pooling in the forms that XLA runs fastest on a CPU.
+"""Convolution, pooling and activations in the forms that XLA runs fastest on a CPU.
 
 Each equals its `lax` counterpart in values and gradients. Arrays are NHWC, kernels HWIO.
 """

@@ -40,21 +40,17 @@ def winograd_tile(
 def _convolve(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
     if x.shape[-1] > 1:
         return lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, _LAYOUT)
-    if len(kernel) > _LONGEST_LOOP:
-        return product(
-            _patches(x, len(kernel), stride, padding), kernel.reshape(-1, kernel.shape[-1])
-        )
-    shifted = taps(unfused(pad(x, padding)), (len(kernel), len(kernel)), stride)
-    weights = kernel.reshape(len(shifted), -1)
-    return unfused(reduce(add, (tap * weights[i] for i, tap in enumerate(shifted))))
+    return _convolve_one_channel(unfused(pad(x, padding)), kernel, stride)
 
 
-def _patches(x: Array, k: int, stride: int, padding: Padding) -> Array:
-    """Each window's pixels, as channels."""
-    x = unfused(pad(x, padding))
-    for axis in 2, 1:
+def _convolve_one_channel(x: Array, kernel: Array, stride: int) -> Array:
+    k, weights = len(kernel), kernel.reshape(-1, kernel.shape[-1])
+    if k <= _LONGEST_LOOP:
+        shifted = enumerate(taps(x, (k, k), stride))
+        return unfused(reduce(add, (tap * weights[i] for i, tap in shifted)))
+    for axis in 2, 1:  # each window's pixels become channels
         x = unfused(jnp.concatenate(taps_along(x, axis, k, stride), -1))
-    return x
+    return product(x, weights)
 
 
 def _forward(x: Array, kernel: Array, stride: int, padding: Padding) -> tuple[Array, tuple]:
@@ -112,13 +108,6 @@ def _kernel_gradient(g: Array, x: Array, k: int, stride: int, padding: Padding) 
         (low, (g.shape[axis] - 1) * stride + k - x.shape[axis] - low)
         for axis, (low, _) in enumerate(padding, 1)
     ]
-    gradient = lax.conv_general_dilated(
-        x.transpose(3, 1, 2, 0),
-        g.transpose(1, 2, 0, 3),
-        (1, 1),
-        sides,
-        None,
-        (stride,) * 2,
-        _LAYOUT,
-    )
+    swapped = x.transpose(3, 1, 2, 0), g.transpose(1, 2, 0, 3)
+    gradient = lax.conv_general_dilated(*swapped, (1, 1), sides, None, (stride,) * 2, _LAYOUT)
     return gradient.transpose(1, 2, 0, 3)

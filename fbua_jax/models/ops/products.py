@@ -29,6 +29,7 @@ def product(x: Array, matrix: Array) -> Array:
 
 
 def input_gradient(g: Array, matrix: Array) -> Array:
+    """Of `product`, given the gradient `g` of its result."""
     return times_transposed(_rows(g), matrix).reshape(*g.shape[:-1], -1)
 
 

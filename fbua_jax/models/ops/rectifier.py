@@ -30,8 +30,8 @@ def rectify(rectifier: Rectifier, x: Array) -> Array:
 
 
 def _forward(rectifier: Rectifier, x: Array) -> tuple[Array, Array]:
-    # The second barrier has the mask made now, so that `y` is not kept for its sake.
     flat = unfused(unfused(rectifier(x)).ravel())  # a mask of few channels would not be vectorised
+    # Tied together, so that the mask is made now and the values need not be kept for it.
     flat, mask = unfused((flat, (flat > 0) & (flat < rectifier.top)))
     return flat.reshape(x.shape), mask
 

@@ -20,13 +20,16 @@ from fbua_jax.threat import Threat
 _TRANSFERRED = 2
 
 
-def rungs_asked(options: Auditing) -> set[Rung]:
+def check(options: Auditing) -> None:
     require(
         options.fail_above is None or 0 <= options.fail_above <= 1,
         f"--fail-above is a fraction, such as 0.3 for 30%; got {options.fail_above}.",
     )
     check_queries(options.queries)
     check_seed(options.seed)
+
+
+def rungs_asked(options: Auditing) -> set[Rung]:
     asked = set(options.only) or set(ACCESS) - {"per_image"}
     return asked | {"per_image"} if options.per_image else asked
 

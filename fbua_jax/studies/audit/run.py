@@ -23,6 +23,7 @@ _REPEATED = (
 
 def run(options: AuditOptions, side_by_side: bool = False) -> bool:
     """Whether the model passes `--fail-above`."""
+    climb.check(options)
     threat, asked = Threat(parse_eps(options.eps), options.norm), climb.rungs_asked(options)
     outputs.check_free(options.out, outputs.STUDY_FILES)
     store = Store(options.store or options.out / "store")

@@ -67,10 +67,8 @@ def open_target(options: Auditing, store: Store, training: bool) -> Target:
         return target_of(*open_subject(options, store, training=training))
     _require_no_torch_options(options)
     stated = description(path)
-    require(
-        not (stated and options.mean + options.std),
-        f"{path} carries its own --mean and --std; drop them.",
-    )
+    if stated:
+        _require_no_normalisation(options)
     pixels = _pixels(options) | {name: stated[name] for name in ("crop", "scale") if stated}
     for name, asked in _pixels(options).items():
         require(asked == pixels[name], f"{path} was trained with --{name} {pixels[name]}.")
@@ -110,7 +108,7 @@ def _saved(options: Auditing, store: Store, training: bool) -> tuple[Subject, So
     subject, path = subjects.saved(options.model, options.allow, store), options.model
     own = subject.network.preprocessing
     subjects.require_same_pixels(subject, replace(own, **_pixels(options)))
-    require(not options.mean + options.std, f"{path} carries its own --mean and --std; drop them.")
+    _require_no_normalisation(options)
     _require_no_torch_options(options)
     source = _source(options, own, store, training)
     require(has_labels_for(subject, source), f"{path} has other classes than the simulated chips.")
@@ -124,6 +122,11 @@ def _pixels(options: Auditing) -> dict:
 def _source(options: Auditing, pixels: Preprocessing, store: Store, training: bool) -> Source:
     how = options.classes, options.validation, options.condition, training
     return open_source(options.data, pixels, store, *how)
+
+
+def _require_no_normalisation(options: Auditing) -> None:
+    given_here = options.mean + options.std
+    require(not given_here, f"{options.model} carries its own --mean and --std; drop them.")
 
 
 def _require_no_torch_options(options: Auditing) -> None:

@@ -51,7 +51,7 @@ def run(options: HardenOptions, side_by_side: bool = False) -> bool:
 
 
 def _check(options: HardenOptions) -> None:
-    climb.rungs_asked(options)
+    climb.check(options)
     require(
         not Path(options.model).is_file(),
         f"{options.model} is a file, and an ONNX file or bare weights cannot be trained. Name the "
