@@ -77,7 +77,9 @@ class Conv(nn.Module):
     bias: bool | None = None  # unless given, only where there is no norm
     activation: Activation = relu
     norm_scale: float = 1.0
-    pool: Callable[[Array, Mode], Array] | None = None  # a `max_pool`, after an activation that never falls
+    pool: Callable[[Array, Mode], Array] | None = (
+        None  # a `max_pool`, after an activation that never falls
+    )
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:

@@ -7,6 +7,7 @@ pixels, multiplied there, and interpolated back.
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import starmap
 from operator import add
 
 import jax
@@ -57,35 +58,34 @@ def convolve(x: Array, weights: Array, k: int, padding: int) -> Array:
     return _forward(x, weights, k, padding)[0]
 
 
+@partial(jax.jit, static_argnums=(2, 3))  # so that layers of one shape are traced once
 def _forward(x: Array, weights: Array, k: int, padding: int) -> tuple[Array, tuple]:
-    y, values = _correlate(x, weights, k, padding, False)
-    return y, (values, weights)
+    pixels, outputs, step = _matrices(len(weights), k)
+    values = _to_points(pixels, x, step, padding)
+    products = (_by_point(values) @ _by_point(weights)).reshape(*values.shape[:-1], -1)
+    rows, columns = (length + 2 * padding - k + 1 for length in x.shape[1:3])
+    return _from_points(outputs, products, step)[:, :rows, :columns], (values, weights)
 
 
+@partial(jax.jit, static_argnums=(0, 1))
 def _backward(k: int, padding: int, saved: tuple, g: Array) -> tuple[Array, Array]:
+    """Each step of `_forward`, transposed. Both gradients share the first."""
     values, weights = saved
-    dx, _ = _correlate(g, weights, k, k - 1 - padding, True)
-    step = len(weights) - k + 1
-    spread = _by_point(_to_points(_evaluation(step, len(weights)), g, step, 0))
-    return dx, transposed_times(values, spread).reshape(weights.shape)
+    pixels, outputs, step = _matrices(len(weights), k)
+    spread = _by_point(_to_points(outputs, g, step, 0))
+    products = times_transposed(spread, _by_point(weights)).reshape(values.shape)
+    bottom, right = (length + k - 1 - padding for length in g.shape[1:3])
+    dx = _from_points(pixels, products, step)[:, padding:bottom, padding:right]
+    return dx, transposed_times(_by_point(values), spread).reshape(weights.shape)
 
 
 convolve.defvjp(_forward, _backward)
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4))
-def _correlate(
-    x: Array, weights: Array, k: int, padding: int, backward: bool
-) -> tuple[Array, Array]:
-    """The result, and the tiles' values. Mirrored tiles stand in for a mirrored kernel."""
-    tile, order = len(weights), slice(None, None, -1 if backward else 1)
+def _matrices(tile: int, k: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """To the points, from a tile's pixels and from its outputs; and the step between tiles."""
     step = tile - k + 1
-    values = _to_points(np.linalg.inv(_evaluation(tile, tile)).T[:, order], x, step, padding)
-    multiply = times_transposed if backward else jnp.matmul
-    products = multiply(_by_point(values), _by_point(weights)).reshape(*values.shape[:-1], -1)
-    y = _from_points(_evaluation(step, tile).T[order], products)
-    rows, columns = (length + 2 * padding - k + 1 for length in x.shape[1:3])
-    return y[:, :rows, :columns], _by_point(values)
+    return np.linalg.inv(_evaluation(tile, tile)).T, _evaluation(step, tile), step
 
 
 def _evaluation(terms: int, tile: int) -> np.ndarray:
@@ -112,6 +112,21 @@ def _to_points(matrix: np.ndarray, x: Array, step: int, padding: int) -> Array:
     return _mix(matrix, [jnp.moveaxis(tap, 2, 0) for tap in taps_along(x, 3, side, step)], 1)
 
 
-def _from_points(matrix: np.ndarray, values: Array) -> Array:
-    strips = lax.collapse(_mix(matrix, jnp.unstack(values, axis=1), 4), 3, 5)
-    return lax.collapse(_mix(matrix, jnp.unstack(strips), 2), 1, 3)
+def _from_points(matrix: np.ndarray, values: Array, step: int) -> Array:
+    """The transpose of `_to_points`."""
+    strips = _joined(_mix(matrix.T, jnp.unstack(values, axis=1), 4), 3, step)
+    return _joined(_mix(matrix.T, jnp.unstack(strips), 2), 1, step)
+
+
+def _joined(tiles: Array, axis: int, step: int) -> Array:
+    """Lay out the tiles along `axis`, whose pixels are along the next. Overlaps add up."""
+    blocks = jnp.split(tiles, np.arange(step, tiles.shape[axis + 1], step), axis + 1)
+
+    def shifted(by: int, block: Array) -> Array:
+        widths = [(0, 0)] * block.ndim
+        widths[axis : axis + 2] = (by, len(blocks) - 1 - by), (0, step - block.shape[axis + 1])
+        return jnp.pad(block, widths)
+
+    if len(blocks) > 1:
+        tiles = unfused(reduce(add, starmap(shifted, enumerate(blocks))))
+    return lax.collapse(tiles, axis, axis + 2)
