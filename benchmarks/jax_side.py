@@ -80,7 +80,8 @@ def prepare(task: Task) -> Run:
     }
     run = evaluate.runner(by_row[task.work], frozen)
     # `runner` works in whole calls, so the batch is repeated to fill them.
-    rows = np.arange(len(batch) + -len(batch) % evaluate.call_size(frozen)) % len(batch)
+    size = evaluate.call_size(frozen, *task.images.shape[1:3])
+    rows = np.arange(len(batch) + -len(batch) % size) % len(batch)
     batch = Batch(task.images[rows], task.labels[rows])
     return _counting(lambda: run(batch), len(batch))
 
@@ -96,7 +97,7 @@ def _deepfool(model: Model, batch: Batch) -> jax.Array:
 
 
 def _steps(task: Task) -> int:
-    """Steps between waits. The commands queue more, but a turn would then last a minute."""
+    """Steps between waits. The commands never let the devices wait, but a turn must be short."""
     return 4 if task.images.shape[1] < 128 else 1
 
 

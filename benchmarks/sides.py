@@ -1,12 +1,12 @@
 """Run each side of a comparison in a process of its own, and let them take turns."""
 
 import multiprocessing
-import resource
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,8 +64,8 @@ def in_turns(sides: Sequence[Callable[..., Any]], rounds: int) -> list[float]:
 
 
 def peak_memory() -> float:
-    """Of this process, in GiB, as Linux counts it."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    """Of this process, in GiB, on Linux. `getrusage` would count its parent's peak too."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
 
 
 def _turn() -> float:

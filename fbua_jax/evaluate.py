@@ -19,7 +19,8 @@ Change = Callable[[np.ndarray, np.ndarray], np.ndarray]  # images and their rows
 
 VERSION = 1  # raise it when the same models and perturbation would be measured differently
 _BLOCK = 512  # images held at once, whatever the size of the data
-_CALL_SIZE = 2  # micro-batches a device in one call
+_CALL_PIXELS = 32 * 88**2  # a device's work in one call, which outweighs starting it
+_MOST_MICRO_BATCHES = 8  # a device in one call
 
 
 def over_rows(function: ByRow, model: Model, batch: Batch, axis_name: str | None = None) -> Array:
@@ -28,16 +29,19 @@ def over_rows(function: ByRow, model: Model, batch: Batch, axis_name: str | None
     return rows if axis_name is None else lax.all_gather(rows, axis_name, tiled=True)
 
 
-def call_size(model: Model) -> int:
-    return min(_CALL_SIZE * model.micro_batch * mesh().size, _BLOCK)
+def call_size(model: Model, height: int, width: int) -> int:
+    fitting = _CALL_PIXELS // (model.micro_batch * height * width)
+    micro_batches = min(max(fitting, 1), _MOST_MICRO_BATCHES)
+    return min(micro_batches * model.micro_batch * mesh().size, _BLOCK)
 
 
 def runner(function: ByRow, model: Model) -> Callable[[Batch], np.ndarray]:
     """Run `function` over all devices. Calls are padded to one size, so it compiles once."""
     shared = replicate((function if isinstance(function, Partial) else Partial(function), model))
-    compiled, size = spread(over_rows), call_size(model)
+    compiled = spread(over_rows)
 
     def run(batch: Batch) -> np.ndarray:
+        size = call_size(model, *batch.images.shape[1:3])
         calls = np.arange(len(batch) + -len(batch) % size).reshape(-1, size)
         parts = [compiled(*shared, _rows(batch, rows)) for rows in calls]
         return np.concatenate([part[:size] for part in jax.device_get(parts)])[: len(batch)]

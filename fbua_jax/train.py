@@ -26,7 +26,7 @@ from fbua_jax.settings import MAX_SEED, Hardening, Recipe, SceneRecipe
 from fbua_jax.types import Batch, Model, Progress, silent
 
 VERSION = 1  # raise it when the same settings would train other weights
-STEPS_PER_CALL = 16  # each call maps its working memory afresh, which costs as much as a step
+STEPS_PER_CALL = 16  # starting a call can cost as much as a step
 _RAMP = 0.2  # the share of a hardening over which its budget grows from zero
 
 

@@ -101,13 +101,18 @@ def test_freezing_keeps_outputs_and_drops_the_norms(tiny):
 
 
 @pytest.mark.parametrize("images", [1, 16])
-def test_kernels_transformed_by_freezing_give_the_plain_gradient(images):
+def test_kernels_transformed_by_freezing_give_the_plain_gradients(images):
     model = models.create("toys:Wide", KEY, 3, CROP)
     plain = models.build("toys:Wide", 3, CROP, tuned=False).bind(model.variables, ())
     frozen, x = models.freeze(model), random_batch(images).images
-    pull = jax.jit(jax.value_and_grad(lambda x, m: (m(x).logits ** 2).sum()))
     assert jax.tree.leaves(frozen.variables[TRANSFORMED])
-    for ours, expected in zip(pull(x, frozen), pull(x, plain), strict=True):
+
+    @jax.jit
+    def pull(model):
+        loss, (dx, dm) = jax.value_and_grad(lambda x, m: (m(x).logits ** 2).sum(), (0, 1))(x, model)
+        return loss, dx, *jax.tree.leaves(dm.variables["params"])
+
+    for ours, expected in zip(pull(frozen), pull(models.freeze(plain)), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-4 * np.abs(expected).max())
 
 

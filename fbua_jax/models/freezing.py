@@ -12,7 +12,10 @@ from fbua_jax.types import Mode, Model
 
 
 def freeze(model: Model) -> Model:
-    """The same outputs, with batch norms folded in and, on a CPU, kernels in Winograd's form."""
+    """The same outputs, with batch norms folded in and, on a CPU, kernels in Winograd's form.
+
+    Change weights before freezing: afterwards a kernel may be held in two forms.
+    """
     network = network_of(model)
     if network.frozen:
         return model
@@ -37,7 +40,7 @@ def _fold(params: dict, statistics: dict) -> tuple[dict, dict]:
     if FOLDABLE in params:
         gain, offset = affine(params[FOLDABLE], *map(statistics[FOLDABLE].get, ("mean", "var")))
         return {
-            "kernel": params["kernel"] * gain,
+            "kernel": params["kernel"] * gain[..., None, None, None, :],  # under `nn.scan` too
             "bias": params.get("bias", 0) * gain + offset,
         }, {}
     params, statistics = dict(params), dict(statistics)

@@ -114,7 +114,7 @@ class Conv(nn.Module):
             if self.is_mutable_collection(TRANSFORMED) and not self.is_initializing():
                 self.put_variable(TRANSFORMED, "kernel", ops.winograd.transform(kernel, tile))
             if self.has_variable(TRANSFORMED, "kernel"):
-                weights: Array = self.get_variable(TRANSFORMED, "kernel")
+                weights = ops.winograd.recall(kernel, self.get_variable(TRANSFORMED, "kernel"))
                 return ops.winograd.convolve(x, weights, self.size, padding)
         return ops.convolve(x, kernel, self.stride, padding)
 

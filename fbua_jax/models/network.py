@@ -23,6 +23,7 @@ from fbua_jax.types import Images, Mode, Model, Output
 
 BUILT_IN = {**CLASSIFIERS, "yolov3": YoloV3}
 _CACHED_PIXELS = 4 * 224**2  # of the images whose activations stay in cache, unless a module says
+_MOST_PIXELS = 16 * 224**2  # bounds memory, whatever a module asks for
 _TORCH_BATCH = 32  # each call copies the weights over
 
 
@@ -85,7 +86,8 @@ class Network:
         pixels = getattr(self.module, "cached_pixels", _CACHED_PIXELS)
         cached = 2 ** math.floor(math.log2(max(pixels / self.size**2, 1)))
         # A module with many weights asks for more images, among which to share their fetching.
-        micro_batch = max(cached, getattr(self.module, "least_batch", 1)) if on_cpu() else 256
+        least = min(getattr(self.module, "least_batch", 1), _MOST_PIXELS // self.size**2)
+        micro_batch = max(cached, least) if on_cpu() else 256
         micro_batch = _TORCH_BATCH if self.torch else micro_batch
         return Model(variables, self, classes, micro_batch)
 

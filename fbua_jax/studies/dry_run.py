@@ -43,7 +43,7 @@ def _seconds_per_pass(network: models.Network) -> float:
     blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), network.shapes())
     model = models.freeze(network.bind(blank, ()))
     predict = evaluate.predictor(model)
-    images = np.asarray(network.blank(evaluate.call_size(model)))
+    images = np.asarray(network.blank(evaluate.call_size(model, network.size, network.size)))
     predict(images)
     began = time.perf_counter()
     predict(images)
