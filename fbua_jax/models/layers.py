@@ -77,9 +77,7 @@ class Conv(nn.Module):
     bias: bool | None = None  # unless given, only where there is no norm
     activation: Activation = relu
     norm_scale: float = 1.0
-    pool: Callable[[Array, Mode], Array] | None = (
-        None  # a `max_pool`, after an activation that never falls
-    )
+    pool: Callable[[Array, Mode], Array] | None = None  # a `max_pool`, if the activation only rises
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
