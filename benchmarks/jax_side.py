@@ -10,9 +10,9 @@ from flax.traverse_util import flatten_dict
 from sides import ANCHOR, Run, Task
 
 from fbua_jax import Batch, Model, Threat, attacks, compile_step, evaluate, models, train
-from fbua_jax.craft import craft
+from fbua_jax.attacks.crafting import craft
+from fbua_jax.core.devices import replicate, split_cores
 from fbua_jax.data import Chips
-from fbua_jax.devices import replicate, split_cores
 from fbua_jax.settings import Recipe
 
 

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from fbua_jax import Threat, attacks, evaluate, models, split_cores
-from fbua_jax.craft import craft
+from fbua_jax.attacks.crafting import craft
+from fbua_jax.core.types import Progress
 from fbua_jax.data import Chips
 from fbua_jax.settings import Crafting, Recipe
-from fbua_jax.train import train
-from fbua_jax.types import Progress
+from fbua_jax.train.loop import train
 
 _FEW = 1024
 Loop = Callable[[Chips, Progress], object]

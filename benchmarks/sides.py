@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fbua_jax.memory import keep_freed_memory
+from fbua_jax.core.memory import keep_freed_memory
 
 ANCHOR = 24.0  # the side of all the detector's anchors
 Run = Callable[[], int]  # does some of the work, waits for it, and returns the images done

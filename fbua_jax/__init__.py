@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fbua_jax import attacks, data, models, objectives, perturbations, simulate
-    from fbua_jax.devices import compile_step, split_cores
+    from fbua_jax.core.devices import compile_step, split_cores
+    from fbua_jax.core.threat import Threat
+    from fbua_jax.core.types import Attack, Batch, Info, Mode, Model, Output, State
     from fbua_jax.errors import InputError
-    from fbua_jax.threat import Threat
-    from fbua_jax.types import Attack, Batch, Info, Mode, Model, Output, State
 
 __all__ = [
     "Attack",
@@ -31,10 +31,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compile_step": "devices",
-    "split_cores": "devices",
+    "compile_step": "core.devices",
+    "split_cores": "core.devices",
     "InputError": "errors",
-    "Threat": "threat",
+    "Threat": "core.threat",
 }
 
 
@@ -42,5 +42,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in _HOMES or name[0].isupper():
-        return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'types')}"), name)
+        return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'core.types')}"), name)
     return import_module(f"{__name__}.{name}")

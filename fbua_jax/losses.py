@@ -6,8 +6,8 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
-from fbua_jax.boxes import around, centres, generalised_iou, iou, sides
-from fbua_jax.types import Output
+from fbua_jax.core.boxes import around, centres, generalised_iou, iou, sides
+from fbua_jax.core.types import Output
 
 Losses = Float[Array, " n"]
 

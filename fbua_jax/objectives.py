@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from fbua_jax.core.types import Batch, Delta, Model
 from fbua_jax.errors import require
 from fbua_jax.losses import Losses, task_loss
-from fbua_jax.types import Batch, Delta, Model
 
 Objective = Callable[[Model, Delta, Batch], Losses]
 Strength = Callable[[Array], Losses]  # of one layer's activations

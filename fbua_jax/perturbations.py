@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fbua_jax.core.files import npz, read_npz, write_file
 from fbua_jax.errors import InputError, require, require_readable_format
-from fbua_jax.files import npz, read_npz, write_file
 from fbua_jax.settings import MAX_SIZE
 
 FORMAT = 1

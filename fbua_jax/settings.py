@@ -1,7 +1,8 @@
 """Settings, as frozen dataclasses. Nothing here imports JAX."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
 from fbua_jax.errors import InputError, require, require_known
@@ -9,26 +10,87 @@ from fbua_jax.errors import InputError, require, require_known
 Norm = Literal["linf", "l2"]
 Condition = Literal["standard", "depression30", "depression45", "version"]
 DefenceName = Literal["universal", "shared", "smooth", "pgd", "noe", "none"]
+Filter = Literal["bilinear", "bicubic", "lanczos", "nearest", "box"]
+Effort = Literal["quick", "standard", "thorough"]
+type Size = int | tuple[int, int]  # a square's side, or height and width
+FITS = "crop", "resize", "pad"
+CROP = 88  # the paper's
+MAX_CHANNELS = 16
 MAX_SIZE = 1024
 MAX_SEED = 2**31 - 1
 CELL = 32  # pixels in a detector's coarsest cell
 
 
+def sides(size: Size) -> tuple[int, int]:
+    """Height and width."""
+    return size if isinstance(size, tuple) else (size, size)
+
+
+def as_size(value: int | Sequence[int], option: str) -> Size:
+    """Check one or two sides, and write a square as its one side."""
+    values = [int(side) for side in value] if isinstance(value, Sequence) else [int(value)]
+    require(
+        len(values) in (1, 2) and all(0 < side <= MAX_SIZE for side in values),
+        f"{option} takes a side, or a height and a width, of 1 to {MAX_SIZE}; "
+        f"got {' '.join(map(str, values))}.",
+    )
+    return values[0] if values[0] == values[-1] else (values[0], values[1])
+
+
+def show_size(size: Size) -> str:
+    return " × ".join(map(str, sides(size))) if isinstance(size, tuple) else str(size)
+
+
 @dataclass(frozen=True)
 class Preprocessing:
-    """How a chip becomes a model's input. It is saved with models and perturbations."""
+    """How a chip becomes a model's input. It is saved with models and perturbations.
 
-    crop: int = 88
-    """Side of the centre crop, in pixels. Perturbations are added to this crop."""
-    scale: float | None = None
-    """Raw magnitude that maps to white, for 16-bit, float and raw MSTAR files."""
-    mean: float = 0.0
-    """Subtracted inside the model, after any perturbation."""
+    One of `crop`, `resize` and `pad` brings a chip to the size at which perturbations are added.
+    With none, it is cropped to 88 px.
+    """
+
+    crop: Size | None = None
+    scale: float | None = None  # the raw magnitude that maps to white
+    mean: float = 0.0  # subtracted inside the model, after any perturbation
     std: float = 1.0
-    """Divides inside the model, after the mean is subtracted."""
+    resize: Size | None = None
+    pad: Size | None = None
+    filter: Filter = "bilinear"  # of `resize`
+    channels: int = 1
+
+    @property
+    def fit(self) -> str:
+        """`crop`, `resize` or `pad`."""
+        return next(fit for fit in FITS if getattr(self, fit) is not None)
+
+    @property
+    def size(self) -> Size:
+        return getattr(self, self.fit)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Height, width and channels of an image, and so of a perturbation."""
+        return *sides(self.size), self.channels
+
+    def saved(self) -> dict[str, Any]:
+        """The fields as files hold them. Those that format 1 lacks are left out at their default."""
+        return {
+            field.name: getattr(self, field.name)
+            for field in fields(self)
+            if field.name in ("crop", "scale", "mean", "std")
+            or getattr(self, field.name) != field.default
+        }
 
     def __post_init__(self) -> None:
-        require(0 < self.crop <= MAX_SIZE, f"--crop must be 1 to {MAX_SIZE}; got {self.crop}.")
+        asked = given(crop=self.crop, resize=self.resize, pad=self.pad) or {"crop": CROP}
+        require(len(asked) == 1, "Pass only one of --crop, --resize and --pad.")
+        for fit, size in asked.items():
+            object.__setattr__(self, fit, as_size(size, f"--{fit}"))
+        require_known("filter", self.filter, get_args(Filter))
+        require(
+            0 < self.channels <= MAX_CHANNELS,
+            f"Images may have 1 to {MAX_CHANNELS} channels; got {self.channels}.",
+        )
         require(
             0 <= self.mean <= 1,
             f"--mean must be in [0, 1], the pixel range; got {self.mean}.",
@@ -108,7 +170,7 @@ def parse_eps(text: str, option: str = "--eps") -> float:
     try:
         top, slash, bottom = text.partition("/")
         eps = float(top) / (float(bottom) if slash else 1)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         raise InputError(f"{option} must be a number like 16/255 or 0.06; got '{text}'.") from None
     require(
         slash or eps != 1,

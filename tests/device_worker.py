@@ -8,7 +8,8 @@ import numpy as np
 import optax
 import toys
 
-from fbua_jax import Threat, attacks, compile_step, devices, evaluate, models, train
+from fbua_jax import Threat, attacks, compile_step, evaluate, models, train
+from fbua_jax.core import devices
 from fbua_jax.settings import Hardening, Recipe
 
 if sys.argv[2:]:

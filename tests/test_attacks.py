@@ -11,7 +11,7 @@ from scipy.special import softmax
 from toys import CROP, linear, random_batch
 
 from fbua_jax import Batch, InputError, Threat, attacks, compile_step, models, objectives
-from fbua_jax.craft import craft
+from fbua_jax.attacks.crafting import craft
 from fbua_jax.data import Chips
 from fbua_jax.settings import Crafting
 
@@ -103,7 +103,7 @@ def test_seeds_and_budgets_vmap(name):
         return attack.step(attack.init(key, (4, 4, 1), eps), model, batch)[0].delta
 
     keys, budgets = jax.random.split(KEY, 2), jnp.array([0.01, 0.2])
-    apart = list(map(jax.jit(run), keys, budgets))
+    apart = list(map(jax.jit(run), keys, budgets, strict=True))
     np.testing.assert_allclose(jax.jit(jax.vmap(run))(keys, budgets), apart, atol=1e-5)
 
 
@@ -146,7 +146,9 @@ def test_deepfool_matches_foolbox_on_the_same_weights():
     peer = foolbox.PyTorchModel(Peer().eval(), (0, 1), device="cpu")
     x = torch.tensor(images).permute(0, 3, 1, 2)
     expected = foolbox.attacks.L2DeepFoolAttack(steps=10).run(peer, x, torch.tensor(labels)) - x
-    ours = list(map(jax.jit(lambda x, y: attacks.deepfool(model, x, y)), images, labels))
+    ours = list(
+        map(jax.jit(lambda x, y: attacks.deepfool(model, x, y)), images, labels, strict=True)
+    )
     assert np.abs(ours).max() > 0.01
     np.testing.assert_allclose(ours, expected.permute(0, 2, 3, 1), atol=1e-5)
 

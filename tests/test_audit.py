@@ -11,12 +11,13 @@ from onnx import helper, numpy_helper
 from scipy.special import log_softmax
 from toys import CROP, overriding, results
 
-from fbua_jax import InputError, Threat, data, perturbations, white_box
+from fbua_jax import InputError, Threat, data, perturbations
+from fbua_jax.attacks import white_box
 from fbua_jax.attacks.query import query_search
 from fbua_jax.cli import main
-from fbua_jax.models.onnx_file import OnnxClassifier
+from fbua_jax.core.resizing import resize
+from fbua_jax.models.external.onnx_file import OnnxClassifier
 from fbua_jax.studies.audit.ladder import _mask_target
-from fbua_jax.threat import resize
 
 CHIPS = toys.chips(40).cropped(CROP)
 MEANS = np.stack([CHIPS.images[CHIPS.labels == i].mean(0) for i in range(3)]).reshape(3, -1)

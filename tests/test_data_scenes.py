@@ -18,9 +18,9 @@ def voc(boxes=BOXES, size=(100, 50), names=("ship", "ship")):
     keys = "xmin", "ymin", "xmax", "ymax"
     objects = "".join(
         f"<object><name>{name}</name><difficult>0</difficult><bndbox>"
-        + "".join(f"<{key}>{value}</{key}>" for key, value in zip(keys, box, strict=False))
+        + "".join(f"<{key}>{value}</{key}>" for key, value in zip(keys, box, strict=True))
         + "</bndbox></object>"
-        for box, name in zip(boxes, names, strict=False)
+        for box, name in zip(boxes, names, strict=True)
     )
     declared = f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
     return f"<annotation><filename>a.png</filename>{declared}{objects}</annotation>"

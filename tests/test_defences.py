@@ -10,9 +10,9 @@ from scipy.special import softmax
 from toys import CROP
 
 from fbua_jax import models
-from fbua_jax.defences import DEFENCES, Turn
 from fbua_jax.settings import Hardening, Recipe
-from fbua_jax.train import train
+from fbua_jax.train.defences import DEFENCES, Turn
+from fbua_jax.train.loop import train
 
 EPS, SHAPE = np.float32(0.05), (CROP, CROP, 1)
 WEIGHTS = np.random.default_rng(0).normal(size=(CROP**2, 3)) / 30

@@ -7,14 +7,16 @@ import toys
 from faster_coco_eval import COCO, COCOeval_faster
 from scipy.special import expit
 
-from fbua_jax import Model, Output, boxes, detect, models
-from fbua_jax.augment.scenes import tile
+from fbua_jax import Model, Output, models
+from fbua_jax.core import boxes
 from fbua_jax.data.scenes import fold
-from fbua_jax.detection_metrics import measure, resamplings
+from fbua_jax.evaluate import detect
+from fbua_jax.evaluate.detection_metrics import measure, resamplings
 from fbua_jax.losses import task_loss
 from fbua_jax.models.yolo import cluster_anchors
 from fbua_jax.settings import SceneRecipe
 from fbua_jax.simulate.sea import sea_scene
+from fbua_jax.train.augment_scenes import tile
 
 
 def random_boxes(rng, n, largest=150):

@@ -3,8 +3,9 @@ import pytest
 from scipy import stats
 from toys import linear, random_batch
 
-from fbua_jax import InputError, evaluate, metrics
-from fbua_jax.interference import interfere
+from fbua_jax import InputError, evaluate
+from fbua_jax.evaluate import metrics
+from fbua_jax.evaluate.interference import interfere
 
 
 @pytest.mark.parametrize(("hits", "n"), [(0, 7), (3, 7), (7, 7), (646, 1000)])

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import toys
 
-from fbua_jax import Batch, attacks, detect, models
-from fbua_jax.attacks.enhancement import fields
+from fbua_jax import Batch, attacks, models
+from fbua_jax.attacks.noise_enhancement import fields
+from fbua_jax.core.threat import at_rms
+from fbua_jax.evaluate import detect
 from fbua_jax.losses import task_loss
-from fbua_jax.threat import at_rms
 
 KEY, EPS = jax.random.key(0), 0.05
 WEIGHTS = np.random.default_rng(0).normal(size=(toys.CROP**2, 2))

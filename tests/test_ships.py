@@ -9,9 +9,10 @@ import pytest
 import toys
 from toys import overriding, results
 
-from fbua_jax import data, detect, models, perturbations
+from fbua_jax import data, models, perturbations
 from fbua_jax.cli import main
-from fbua_jax.detection_metrics import measure
+from fbua_jax.evaluate import detect
+from fbua_jax.evaluate.detection_metrics import measure
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fbua_jax import InputError, perturbations
+from fbua_jax.jobs import outputs
+from fbua_jax.jobs.store import SCRATCH, Job, Store, saving
 from fbua_jax.perturbations import Perturbation
-from fbua_jax.store import SCRATCH, Job, Store, saving
-from fbua_jax.studies import outputs
 
 
 def counting(calls, value, *needs):

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from scipy import ndimage, optimize
 
 from fbua_jax import InputError, Threat
+from fbua_jax.core.resizing import resize
+from fbua_jax.core.threat import perturb
 from fbua_jax.settings import parse_eps
-from fbua_jax.threat import perturb, resize
 
 
 def noise(seed, side=6):

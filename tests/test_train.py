@@ -6,9 +6,9 @@ import toys
 from toys import CROP
 
 from fbua_jax import InputError, models
-from fbua_jax.augment import random_crops
 from fbua_jax.settings import Recipe
-from fbua_jax.train import make_optimizer, schedule, train
+from fbua_jax.train.augment_chips import random_crops
+from fbua_jax.train.loop import make_optimizer, schedule, train
 
 CHIPS = toys.chips(40)
 RECIPE = Recipe(epochs=12, batch=16, rate=0.02, brightness=True)

@@ -4,7 +4,8 @@ from fbua_jax.attacks.controls import CONTROLS, OFFSETS, control, noise
 from fbua_jax.attacks.data_free import fff, gd_uap
 from fbua_jax.attacks.ddn import ddn
 from fbua_jax.attacks.deepfool import deepfool, deepfool_uap
-from fbua_jax.attacks.descent import (
+from fbua_jax.attacks.gradient import bim, fgsm, mi_fgsm, pgd
+from fbua_jax.attacks.gradient_uap import (
     cosine_uap,
     df_uap,
     discriminative,
@@ -13,8 +14,7 @@ from fbua_jax.attacks.descent import (
     targeted,
     universal,
 )
-from fbua_jax.attacks.enhancement import noe
-from fbua_jax.attacks.gradient import bim, fgsm, mi_fgsm, pgd
+from fbua_jax.attacks.noise_enhancement import noe
 from fbua_jax.attacks.registry import (
     ATTACKS,
     REVISIONS,

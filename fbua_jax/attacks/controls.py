@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from fbua_jax.core.resizing import resize
+from fbua_jax.core.threat import Threat, rms
+from fbua_jax.core.types import Batch, Delta, Images, Model, PerImage, Shape
 from fbua_jax.errors import require_known
-from fbua_jax.threat import Threat, resize, rms
-from fbua_jax.types import Batch, Delta, Images, Model, PerImage, Shape
 
 _COARSE_GRID = 8
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from fbua_jax import objectives
-from fbua_jax.attacks.descent import Optimizer, universal
-from fbua_jax.devices import positions
+from fbua_jax.attacks.gradient_uap import Optimizer, universal
+from fbua_jax.core.devices import positions
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Attack, Batch, Info, Models, Shape, State
 from fbua_jax.errors import require_known
-from fbua_jax.threat import Threat
-from fbua_jax.types import Attack, Batch, Info, Models, Shape, State
 
 Prior = Literal["none", "range", "data"]
 

@@ -9,10 +9,10 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, PRNGKeyArray
 
+from fbua_jax.core.threat import project_each
+from fbua_jax.core.types import Batch, Images, Model, PerImage
 from fbua_jax.errors import require
 from fbua_jax.losses import task_loss
-from fbua_jax.threat import project_each
-from fbua_jax.types import Batch, Images, Model, PerImage
 
 _GROWTH = 0.05
 _FIRST_RATE, _LAST_RATE = 1.0, 0.01

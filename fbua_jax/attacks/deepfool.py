@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from fbua_jax.attacks.descent import initial_state
-from fbua_jax.threat import Threat, perturb
-from fbua_jax.types import Attack, Batch, Delta, Info, Models, Shape, State, members
+from fbua_jax.attacks.gradient_uap import initial_state
+from fbua_jax.core.threat import Threat, perturb
+from fbua_jax.core.types import Attack, Batch, Delta, Info, Models, Shape, State, members
 
 _CANDIDATES = 10  # the label and its closest rivals
 _NUDGE = 1e-4  # added to each distance, so that a point on the boundary still moves

@@ -11,10 +11,10 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, PRNGKeyArray
 
+from fbua_jax.core.threat import project_each, rms
+from fbua_jax.core.types import Batch, Images, Model, PerImage
 from fbua_jax.losses import task_loss
 from fbua_jax.settings import Norm
-from fbua_jax.threat import project_each, rms
-from fbua_jax.types import Batch, Images, Model, PerImage
 
 
 class _Walk(NamedTuple):

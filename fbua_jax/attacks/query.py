@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from fbua_jax.attacks.controls import OFFSETS, control
+from fbua_jax.core.resizing import resize
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Progress, silent
 from fbua_jax.errors import require
-from fbua_jax.metrics import margins
-from fbua_jax.threat import Threat, resize
-from fbua_jax.types import Progress, silent
+from fbua_jax.evaluate.metrics import margins
 
 _MIN_QUERIES = 1000
 _PAIRS = 64  # images a step; each is queried twice, along a direction of its own

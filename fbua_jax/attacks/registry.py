@@ -13,12 +13,12 @@ from jaxtyping import PRNGKeyArray
 
 from fbua_jax.attacks.data_free import fff, gd_uap
 from fbua_jax.attacks.deepfool import deepfool_uap
-from fbua_jax.attacks.descent import cosine_uap, df_uap, universal
+from fbua_jax.attacks.gradient_uap import cosine_uap, df_uap, universal
 from fbua_jax.attacks.smooth import smooth_uap
+from fbua_jax.core.plugins import accepts, fingerprint, resolve
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Attack, Batch, Images, Model
 from fbua_jax.errors import require
-from fbua_jax.plugins import accepts, fingerprint, resolve
-from fbua_jax.threat import Threat
-from fbua_jax.types import Attack, Batch, Images, Model
 
 VERSION = 1  # raise it when the crafting loop, or what attacks share, would give another δ
 REVISIONS = {"smooth_uap": "b"}  # change one when that attack alone would

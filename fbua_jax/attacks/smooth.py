@@ -12,10 +12,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from fbua_jax import objectives
 from fbua_jax.attacks.controls import control
-from fbua_jax.attacks.descent import initial_state, mean_gradient
-from fbua_jax.devices import on_cpu, total
-from fbua_jax.threat import Threat, along_axes, blurring
-from fbua_jax.types import Attack, Batch, Delta, Info, Models, Shape, State, members
+from fbua_jax.attacks.gradient_uap import initial_state, mean_gradient
+from fbua_jax.core.devices import on_cpu, total
+from fbua_jax.core.resizing import along_axes, blurring
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Attack, Batch, Delta, Info, Models, Shape, State, members
 
 _STARTS = "offset_down", "offset_up", "smooth", "smooth"  # of δ on the target
 _GRIDS, _STEPS_A_GRID = (12, 24), 16

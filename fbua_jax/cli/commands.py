@@ -25,7 +25,7 @@ def start_jax(hosts: Hosts) -> bool:
     import jax
     import platformdirs
 
-    from fbua_jax import devices
+    from fbua_jax.core import devices
 
     if not jax.config.values["jax_compilation_cache_dir"]:
         cache = platformdirs.user_cache_path("fbua-jax") / "compiled"

@@ -1,7 +1,5 @@
 """`fbua data`: what a folder of chips or scenes holds."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from pathlib import Path

@@ -10,8 +10,8 @@ import numpy as np
 
 from fbua_jax.data.dataset import MAX_BYTES
 from fbua_jax.data.files import few
+from fbua_jax.data.folder_names import split_named
 from fbua_jax.data.listing import Listing, Row, listed, text
-from fbua_jax.data.places import split_named
 from fbua_jax.errors import InputError, require
 
 _ROLES = {"x": "images", "image": "images", "images": "images", "data": "images"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from fbua_jax.data.chips import Chips
 from fbua_jax.data.scenes import Scenes
@@ -13,7 +13,7 @@ Images = TypeVar("Images", Chips, Scenes)
 
 
 @dataclass(frozen=True)
-class Dataset(Generic[Images]):
+class Dataset[Images: (Chips, Scenes)]:
     """Splits that share one list of classes."""
 
     name: str
@@ -34,7 +34,7 @@ class Dataset(Generic[Images]):
         return self.splits[name]
 
 
-def assemble(
+def assemble[Images: (Chips, Scenes)](
     name: str,
     splits: dict[str, Images],
     notes: Sequence[str],

@@ -7,10 +7,10 @@ from pathlib import Path, PurePosixPath
 
 from fbua_jax.data.detection import holds_boxes
 from fbua_jax.data.files import IMAGE_SUFFIXES, few, is_image, is_phoenix, list_files
+from fbua_jax.data.folder_names import SAMPLE, Place, locate
 from fbua_jax.data.listing import SPLITS, Entry, Listing
 from fbua_jax.data.names import MSTAR_CLASSES, STANDARD_SERIALS, class_key, find_class
 from fbua_jax.data.pixels import read_pixels
-from fbua_jax.data.places import SAMPLE, Place, locate
 from fbua_jax.errors import InputError, require
 from fbua_jax.settings import Condition
 

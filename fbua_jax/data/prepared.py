@@ -8,8 +8,8 @@ import numpy as np
 
 from fbua_jax.data.dataset import MAX_BYTES
 from fbua_jax.data.files import MAX_FILES, few
+from fbua_jax.data.folder_names import split_named
 from fbua_jax.data.listing import Listing, Row, listed, standard_splits, text
-from fbua_jax.data.places import split_named
 from fbua_jax.errors import InputError, require
 
 PREFIX = "tfds:"

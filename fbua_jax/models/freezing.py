@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
+from fbua_jax.core.types import Mode, Model
 from fbua_jax.models.layers import FOLDABLE, TRANSFORMED, affine
 from fbua_jax.models.network import Network, network_of
-from fbua_jax.types import Mode, Model
 
 
 def freeze(model: Model) -> Model:

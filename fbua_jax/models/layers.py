@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from fbua_jax.devices import total
+from fbua_jax.core.devices import total
+from fbua_jax.core.types import Mode
 from fbua_jax.models import ops
-from fbua_jax.types import Mode
 
 FOLDABLE = "conv_norm"  # the name under which `freeze` finds the norm of a `Conv`
 TRANSFORMED = "transformed"  # the collection in which `freeze` keeps Winograd's kernels

@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from fbua_jax.devices import on_cpu
+from fbua_jax.core.devices import on_cpu
+from fbua_jax.core.plugins import accepts, fingerprint, resolve
+from fbua_jax.core.resizing import resize
+from fbua_jax.core.types import Images, Mode, Model, Output
 from fbua_jax.errors import InputError, require
 from fbua_jax.models.classifiers import CLASSIFIERS, SMALLEST_INPUT
-from fbua_jax.models.foreign import one_line
-from fbua_jax.models.torch_bridge import TorchBridge
+from fbua_jax.models.external.scores import one_line
+from fbua_jax.models.external.torch_bridge import TorchBridge
 from fbua_jax.models.yolo import YoloV3
-from fbua_jax.plugins import accepts, fingerprint, resolve
 from fbua_jax.settings import CELL, MAX_SIZE, Preprocessing, check_scene_size
-from fbua_jax.threat import resize
-from fbua_jax.types import Images, Mode, Model, Output
 
 BUILT_IN = {**CLASSIFIERS, "yolov3": YoloV3}
 _CACHED_PIXELS = 4 * 224**2  # of the images whose activations stay in cache, unless a module says
@@ -158,7 +158,7 @@ def _module(name: str, classes: int, size: int, **options: Any) -> nn.Module:
     normalisation = options.pop("torch_mean", ()), options.pop("torch_std", ())
     module = bare_module(name, classes, **options)
     if hasattr(module, "state_dict"):
-        from fbua_jax.models.torch_host import TorchHost
+        from fbua_jax.models.external.torch_host import TorchHost
 
         return TorchBridge(classes, TorchHost(name, module, size, classes, normalisation))
     if isinstance(module, nn.Module) and accepts(module.__call__, 2):

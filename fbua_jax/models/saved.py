@@ -9,13 +9,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from fbua_jax.checkpoints import load_tree, save_tree
+from fbua_jax.core.checkpoints import load_tree, save_tree
+from fbua_jax.core.files import read_json, write_json
+from fbua_jax.core.types import Model
 from fbua_jax.errors import InputError, require, require_readable_format
-from fbua_jax.files import read_json, write_json
 from fbua_jax.models.freezing import freeze
 from fbua_jax.models.network import BUILT_IN, Network, build, network_of
 from fbua_jax.settings import Preprocessing
-from fbua_jax.types import Model
 
 FORMAT = 1
 CARD = "model.json"

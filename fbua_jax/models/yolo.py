@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fbua_jax.boxes import around
+from fbua_jax.core.boxes import around
+from fbua_jax.core.types import Mode, Model, Output
 from fbua_jax.models.layers import Conv, leaky_relu
-from fbua_jax.types import Mode, Model, Output
 
 STRIDES = 8, 16, 32
 _PER_CELL = 3

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fbua_jax.metrics import Rate
+from fbua_jax.evaluate.metrics import Rate
 from fbua_jax.report.results import Row
 
 

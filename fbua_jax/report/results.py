@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass, fields
 
-from fbua_jax.metrics import Rate
+from fbua_jax.evaluate.metrics import Rate
 
 CLEAN = "none"  # the attack of unchanged images
 FAILED = "never moved"  # the condition of an attack that left its start as it was

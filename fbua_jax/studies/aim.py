@@ -6,13 +6,14 @@ from functools import cache
 import numpy as np
 import optax
 
-from fbua_jax import attacks, metrics
+from fbua_jax import attacks
+from fbua_jax.core.plugins import is_plugin
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Attack
 from fbua_jax.data.names import find_class
-from fbua_jax.metrics import Rate
-from fbua_jax.plugins import is_plugin
+from fbua_jax.evaluate import metrics
+from fbua_jax.evaluate.metrics import Rate
 from fbua_jax.settings import Norm
-from fbua_jax.threat import Threat
-from fbua_jax.types import Attack
 
 Classes = tuple[str, ...]
 

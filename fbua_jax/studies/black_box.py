@@ -2,15 +2,15 @@
 
 import platformdirs
 
+from fbua_jax.core.threat import Threat
+from fbua_jax.jobs.store import Job, Store
 from fbua_jax.presets import PRESETS
 from fbua_jax.settings import Preprocessing
-from fbua_jax.store import Job, Store
 from fbua_jax.studies import subjects
 from fbua_jax.studies.aim import Aim
 from fbua_jax.studies.crafting import crafting_job
 from fbua_jax.studies.sources import Source, open_source
 from fbua_jax.studies.subjects import Subject
-from fbua_jax.threat import Threat
 
 _FURTHER_WORLDS = "sim:2", "sim:3"  # world 1 is where the transfer study simulates its victims
 

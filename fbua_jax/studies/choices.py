@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fbua_jax import attacks, perturbations
+from fbua_jax.core.plugins import is_plugin
+from fbua_jax.core.threat import Threat
 from fbua_jax.errors import require
 from fbua_jax.perturbations import Perturbation
-from fbua_jax.plugins import is_plugin
 from fbua_jax.report.results import CLEAN
 from fbua_jax.settings import Norm, check_seed, parse_eps, show_eps
-from fbua_jax.threat import Threat
 
 _ROUNDING = 1 + 1e-3  # a file made at 16/255 may be scored at 0.0627
 

@@ -6,20 +6,20 @@ from pathlib import Path
 import numpy as np
 
 from fbua_jax import evaluate, perturbations
+from fbua_jax.core.threat import Threat
 from fbua_jax.errors import require
+from fbua_jax.jobs.outputs import require_replaceable
+from fbua_jax.jobs.runner import run_jobs
+from fbua_jax.jobs.store import Store
 from fbua_jax.options import CraftOptions
 from fbua_jax.presets import PRESETS
 from fbua_jax.settings import Preprocessing, check_seed, given, parse_eps
-from fbua_jax.store import Store
 from fbua_jax.studies import subjects
 from fbua_jax.studies.aim import Aim
 from fbua_jax.studies.black_box import substitutes, users_store
 from fbua_jax.studies.crafting import crafted, crafting_job, has_labels_for, labelled_for
-from fbua_jax.studies.outputs import require_replaceable
-from fbua_jax.studies.runner import run_jobs
 from fbua_jax.studies.sources import Source, open_source
 from fbua_jax.studies.subjects import Subject
-from fbua_jax.threat import Threat
 
 
 def run(options: CraftOptions, side_by_side: bool = False) -> None:

@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from fbua_jax import attacks, evaluate, perturbations
-from fbua_jax.craft import Crafted, count_steps, craft, craft_on_scenes
+from fbua_jax.attacks.crafting import Crafted, count_steps, craft, craft_on_scenes
+from fbua_jax.core.plugins import is_plugin
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Progress
 from fbua_jax.data import Chips
 from fbua_jax.errors import require
+from fbua_jax.jobs.store import Job, Store
 from fbua_jax.perturbations import Perturbation
-from fbua_jax.plugins import is_plugin
 from fbua_jax.settings import Crafting, show_eps
-from fbua_jax.store import Job, Store
 from fbua_jax.studies.aim import Aim
 from fbua_jax.studies.choices import file_name
 from fbua_jax.studies.sources import Source
 from fbua_jax.studies.subjects import Subject
-from fbua_jax.threat import Threat
-from fbua_jax.types import Progress
 
 _FILE = "uap.npz"
 # Forward passes that one chip costs in one step, for estimates of time.

@@ -7,13 +7,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from fbua_jax import models
+from fbua_jax.core.files import write_file
 from fbua_jax.errors import require
-from fbua_jax.evaluate import predictor
-from fbua_jax.files import write_file
-from fbua_jax.models.foreign import probe_images
-from fbua_jax.models.onnx_export import to_onnx
-from fbua_jax.models.onnx_file import OnnxClassifier, description
-from fbua_jax.studies.outputs import require_replaceable
+from fbua_jax.evaluate.classify import predictor
+from fbua_jax.jobs.outputs import require_replaceable
+from fbua_jax.models.external.onnx_export import to_onnx
+from fbua_jax.models.external.onnx_file import OnnxClassifier, description
+from fbua_jax.models.external.scores import probe_images
 
 
 def run(folder: Path, out: Path, allow: Collection[str]) -> None:

@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 
 from fbua_jax import data, simulate
-from fbua_jax.studies import outputs
+from fbua_jax.jobs import outputs
 from fbua_jax.studies.sources import simulated_chips
 
 _SHEET = "contact_sheet.png"

@@ -10,15 +10,15 @@ from typing import Any, Generic
 import numpy as np
 
 from fbua_jax import data, simulate
+from fbua_jax.core.plugins import is_plugin, resolve
 from fbua_jax.data import Chips, Dataset
 from fbua_jax.data.dataset import Images
 from fbua_jax.data.prepared import PREFIX
 from fbua_jax.data.reader import centre_of
 from fbua_jax.errors import require
-from fbua_jax.plugins import is_plugin, resolve
+from fbua_jax.jobs.store import Job, Store, saving
 from fbua_jax.presets import MARGIN
 from fbua_jax.settings import Condition, Preprocessing, check_seed
-from fbua_jax.store import Job, Store, saving
 
 _SIMULATED_SIDE = 128
 _SIMULATED_CHIPS = 2160

@@ -9,17 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from fbua_jax import evaluate, metrics, models, train
+from fbua_jax import evaluate, models, train
+from fbua_jax.core.files import digest, files_under, write_file
+from fbua_jax.core.plugins import is_plugin
+from fbua_jax.core.types import Model, Progress
 from fbua_jax.data.names import find_class
 from fbua_jax.errors import require
-from fbua_jax.files import digest, files_under, write_file
+from fbua_jax.evaluate import metrics
+from fbua_jax.jobs.store import SCRATCH, Arrays, Job, Store, saving
 from fbua_jax.models import Network
 from fbua_jax.models.saved import CARD, weights_digest
-from fbua_jax.plugins import is_plugin
 from fbua_jax.settings import Preprocessing, Recipe, SceneRecipe
-from fbua_jax.store import SCRATCH, Arrays, Job, Store, saving
 from fbua_jax.studies.sources import Source
-from fbua_jax.types import Model, Progress
 
 LIKELY_CAUSES = (
     "Likely causes: class order, scaling (--scale, --mean, --std), --crop, or too few epochs."

@@ -4,19 +4,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from fbua_jax import detect
-from fbua_jax.devices import is_leader
+from fbua_jax.core.devices import is_leader
+from fbua_jax.core.files import npz
 from fbua_jax.errors import require
-from fbua_jax.files import npz
+from fbua_jax.evaluate import detect
+from fbua_jax.jobs import outputs
+from fbua_jax.jobs.runner import run_jobs
+from fbua_jax.jobs.store import Arrays, Job, Store, saving
 from fbua_jax.models.network import bare_module
 from fbua_jax.models.saved import CARD
 from fbua_jax.options import TrainOptions
 from fbua_jax.presets import PRESETS
 from fbua_jax.report.results import Row, to_csv
 from fbua_jax.settings import Recipe, check_seed, given
-from fbua_jax.store import Arrays, Job, Store, saving
-from fbua_jax.studies import outputs, subjects
-from fbua_jax.studies.runner import run_jobs
+from fbua_jax.studies import subjects
 from fbua_jax.studies.ships import setup, trials
 from fbua_jax.studies.sources import open_source
 from fbua_jax.studies.subjects import Subject
@@ -48,7 +49,7 @@ def run(options: TrainOptions, side_by_side: bool = False) -> None:
     print(*filter(None, scored.lines), f"Model: {options.out}", sep="\n")
 
 
-def _with_choices(recipe: R, options: TrainOptions) -> R:
+def _with_choices[R: Recipe](recipe: R, options: TrainOptions) -> R:
     return replace(recipe, **given(batch=options.batch, rate=options.rate))
 
 

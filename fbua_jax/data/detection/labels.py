@@ -47,7 +47,7 @@ def _numbers(values: Sequence[Any], origin: str) -> tuple[float, ...]:
         numbers = tuple(map(float, values))
         if all(map(math.isfinite, numbers)):
             return numbers
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         pass
     shown = " ".join(map(str, values))[:80]
     raise InputError(f"{origin}: expected plain numbers with a decimal point; got '{shown}'.")

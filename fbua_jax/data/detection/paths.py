@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fbua_jax.data.detection.labels import read_lines
 from fbua_jax.data.files import IMAGE_SUFFIXES, is_image
-from fbua_jax.data.places import split_named
+from fbua_jax.data.folder_names import split_named
 from fbua_jax.errors import require
 
 _CONTAINERS = re.compile(r"(jpeg)?images?|labels?|annotations?|instances|coco|xmls?")

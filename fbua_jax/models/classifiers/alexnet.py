@@ -6,9 +6,9 @@ from typing import ClassVar
 import flax.linen as nn
 from jaxtyping import Array
 
+from fbua_jax.core.types import Mode
 from fbua_jax.models.classifiers.heads import DenseHead, is_small
 from fbua_jax.models.layers import Conv, max_pool
-from fbua_jax.types import Mode
 
 
 class AlexNet(nn.Module):

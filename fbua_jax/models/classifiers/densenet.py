@@ -5,9 +5,9 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from fbua_jax.core.types import Mode
 from fbua_jax.models.layers import BatchNorm, Conv, activate, global_average, max_pool
 from fbua_jax.models.ops import average_pool
-from fbua_jax.types import Mode
 
 _GROWTH = 32
 

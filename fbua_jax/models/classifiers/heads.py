@@ -5,9 +5,9 @@ from functools import partial
 import flax.linen as nn
 from jaxtyping import Array
 
+from fbua_jax.core.types import Mode
 from fbua_jax.models.layers import Dropout, relu
 from fbua_jax.models.ops import product
-from fbua_jax.types import Mode
 
 
 def is_small(images: Array) -> bool:

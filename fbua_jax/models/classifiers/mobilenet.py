@@ -5,8 +5,8 @@ from typing import ClassVar
 import flax.linen as nn
 from jaxtyping import Array
 
+from fbua_jax.core.types import Mode
 from fbua_jax.models.layers import Conv, Dropout, global_average, relu6
-from fbua_jax.types import Mode
 
 # expansion, features, blocks, first stride
 _STAGES = (

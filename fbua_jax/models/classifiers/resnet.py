@@ -6,8 +6,8 @@ from typing import ClassVar
 import flax.linen as nn
 from jaxtyping import Array
 
+from fbua_jax.core.types import Mode
 from fbua_jax.models.layers import Conv, activate, global_average, max_pool
-from fbua_jax.types import Mode
 
 
 class Bottleneck(nn.Module):

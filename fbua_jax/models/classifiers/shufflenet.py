@@ -6,8 +6,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from fbua_jax.core.types import Mode
 from fbua_jax.models.layers import Conv, global_average, max_pool
-from fbua_jax.types import Mode
 
 
 class ShuffleUnit(nn.Module):

@@ -8,10 +8,10 @@ import flax.linen as nn
 import numpy as np
 from jaxtyping import Array
 
+from fbua_jax.core.resizing import along_axes
+from fbua_jax.core.types import Mode
 from fbua_jax.models.classifiers.heads import DenseHead, is_small
 from fbua_jax.models.layers import Conv, max_pool
-from fbua_jax.threat import along_axes
-from fbua_jax.types import Mode
 
 
 class VGG11(nn.Module):

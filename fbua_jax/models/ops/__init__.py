@@ -4,7 +4,7 @@ Each equals its `lax` counterpart in values and gradients. Arrays are NHWC, kern
 """
 
 from fbua_jax.models.ops import winograd
-from fbua_jax.models.ops.dense import convolve, winograd_tile
+from fbua_jax.models.ops.convolution import convolve, winograd_tile
 from fbua_jax.models.ops.depthwise import convolve_depthwise
 from fbua_jax.models.ops.pooling import average_pool, max_pool
 from fbua_jax.models.ops.products import product

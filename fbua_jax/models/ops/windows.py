@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from itertools import product
-from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-T = TypeVar("T")
 Pair = tuple[int, int]
 Padding = tuple[Pair, Pair]
 
@@ -19,7 +17,7 @@ def pad(x: Array, padding: Padding, value: float = 0) -> Array:
     return lax.pad(x, jnp.asarray(value, x.dtype), [(low, high, 0) for low, high in widths])
 
 
-def unfused(x: T) -> T:
+def unfused[T](x: T) -> T:
     """`x`, written to memory. A loop fused across reshapes divides its indices, and runs slowly."""
     return lax.optimization_barrier(x)
 

@@ -4,18 +4,18 @@ import json
 from collections.abc import Sequence
 
 from fbua_jax.attacks.query import check_queries
+from fbua_jax.core.files import npz
+from fbua_jax.core.threat import Threat
 from fbua_jax.errors import require
-from fbua_jax.files import npz
+from fbua_jax.jobs.runner import run_jobs
+from fbua_jax.jobs.store import Store
 from fbua_jax.options import Auditing, Rung
 from fbua_jax.settings import check_seed
-from fbua_jax.store import Store
 from fbua_jax.studies import choices, crafting, subjects
 from fbua_jax.studies.audit.ladder import ACCESS, Ladder, Probe
 from fbua_jax.studies.audit.target import Target
 from fbua_jax.studies.audit.verdict import Verdict
 from fbua_jax.studies.black_box import black_box_job, users_store
-from fbua_jax.studies.runner import run_jobs
-from fbua_jax.threat import Threat
 
 _TRANSFERRED = 2
 

@@ -9,19 +9,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from fbua_jax import attacks, evaluate, white_box
+from fbua_jax import attacks, evaluate
+from fbua_jax.attacks import white_box
+from fbua_jax.attacks.crafting import Crafted
 from fbua_jax.attacks.query import query_search
-from fbua_jax.craft import Crafted
+from fbua_jax.core.resizing import resize
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Batch, Model, PerImage, Progress
 from fbua_jax.errors import require
-from fbua_jax.evaluate import Change
+from fbua_jax.evaluate.classify import Change
+from fbua_jax.jobs.store import Arrays, Job, Store, saving
 from fbua_jax.options import Rung
 from fbua_jax.perturbations import Perturbation
 from fbua_jax.report.results import CLEAN
-from fbua_jax.store import Arrays, Job, Store, saving
 from fbua_jax.studies import crafting, subjects
 from fbua_jax.studies.audit.target import Target
-from fbua_jax.threat import Threat, resize
-from fbua_jax.types import Batch, Model, PerImage, Progress
 
 VERSION = 2  # raise it when a rung would give another result
 ACCESS: dict[Rung, str] = {

@@ -3,16 +3,16 @@
 import shlex
 from pathlib import Path
 
-from fbua_jax.models.onnx_file import description
+from fbua_jax.core.threat import Threat
+from fbua_jax.jobs import outputs
+from fbua_jax.jobs.store import Store
+from fbua_jax.models.external.onnx_file import description
 from fbua_jax.options import AuditOptions
 from fbua_jax.report.blocks import Report, Section
 from fbua_jax.settings import parse_eps
-from fbua_jax.store import Store
-from fbua_jax.studies import outputs
 from fbua_jax.studies.audit import climb
 from fbua_jax.studies.audit.target import open_target
 from fbua_jax.studies.audit.verdict import Verdict
-from fbua_jax.threat import Threat
 
 # What `fbua harden` must be told again to open the same model on the same chips.
 _REPEATED = (

@@ -6,20 +6,20 @@ from functools import cached_property
 from pathlib import Path
 
 from fbua_jax import models
+from fbua_jax.core.plugins import is_plugin
+from fbua_jax.core.types import Model
 from fbua_jax.data import Chips
 from fbua_jax.errors import require
-from fbua_jax.evaluate import Predictor
-from fbua_jax.models.onnx_file import OnnxClassifier, description
+from fbua_jax.evaluate.classify import Predictor
+from fbua_jax.jobs.store import Job, Store, saving
+from fbua_jax.models.external.onnx_file import OnnxClassifier, description
 from fbua_jax.options import Auditing
-from fbua_jax.plugins import is_plugin
 from fbua_jax.presets import PRESETS
 from fbua_jax.settings import Preprocessing, given
-from fbua_jax.store import Job, Store, saving
 from fbua_jax.studies import subjects
 from fbua_jax.studies.crafting import has_labels_for
 from fbua_jax.studies.sources import Source, open_source
 from fbua_jax.studies.subjects import Subject
-from fbua_jax.types import Model
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from fbua_jax import attacks, metrics
-from fbua_jax.metrics import Rate
+from fbua_jax import attacks
+from fbua_jax.evaluate import metrics
+from fbua_jax.evaluate.metrics import Rate
 from fbua_jax.options import Rung
 from fbua_jax.report import figures
 from fbua_jax.report.blocks import Block, Cell, Figure, Table, beside, interval

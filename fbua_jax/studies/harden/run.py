@@ -4,23 +4,23 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from fbua_jax import models, train
-from fbua_jax.defences import DEFENCES
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Progress
 from fbua_jax.errors import import_extra, require
+from fbua_jax.jobs import outputs
+from fbua_jax.jobs.outputs import STATE_DICT
+from fbua_jax.jobs.runner import run_jobs
+from fbua_jax.jobs.store import SCRATCH, Job, Store
 from fbua_jax.models.saved import CARD
 from fbua_jax.options import HardenOptions
 from fbua_jax.presets import HARDENING_TIME, PRESETS
 from fbua_jax.settings import Hardening, Recipe, given, parse_eps
-from fbua_jax.store import SCRATCH, Job, Store
-from fbua_jax.studies import outputs
 from fbua_jax.studies.audit import climb
 from fbua_jax.studies.audit.target import open_subject, target_of
 from fbua_jax.studies.harden.comparison import compare
-from fbua_jax.studies.outputs import STATE_DICT
-from fbua_jax.studies.runner import run_jobs
 from fbua_jax.studies.sources import Source
 from fbua_jax.studies.subjects import Subject
-from fbua_jax.threat import Threat
-from fbua_jax.types import Progress
+from fbua_jax.train.defences import DEFENCES
 
 
 def run(options: HardenOptions, side_by_side: bool = False) -> bool:

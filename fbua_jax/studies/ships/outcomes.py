@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fbua_jax.detection_metrics import summarised
-from fbua_jax.metrics import Rate
+from fbua_jax.evaluate.detection_metrics import summarised
+from fbua_jax.evaluate.metrics import Rate
+from fbua_jax.jobs.store import Arrays
 from fbua_jax.report.blocks import Cell, Finding, beside
 from fbua_jax.report.results import FAILED, Row
-from fbua_jax.store import Arrays
 from fbua_jax.studies.crafting import crafted
 from fbua_jax.studies.ships import trials
 from fbua_jax.studies.ships.plan import Plan

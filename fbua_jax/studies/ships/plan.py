@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fbua_jax import attacks, detect, models, train
+from fbua_jax import attacks, models, train
+from fbua_jax.core.plugins import is_plugin, resolve
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import PerImage, Progress
 from fbua_jax.data import Scenes
 from fbua_jax.data.scenes import fold
 from fbua_jax.errors import require
-from fbua_jax.plugins import is_plugin, resolve
+from fbua_jax.evaluate import detect
+from fbua_jax.jobs.store import SCRATCH, Arrays, Job, saving
 from fbua_jax.report.results import CLEAN
 from fbua_jax.settings import show_eps
-from fbua_jax.store import SCRATCH, Arrays, Job, saving
 from fbua_jax.studies import subjects
 from fbua_jax.studies.aim import Aim
 from fbua_jax.studies.crafting import attack_version, crafted, crafting_job
@@ -25,8 +28,6 @@ from fbua_jax.studies.ships.setup import VICTIM_SEED, Setup
 from fbua_jax.studies.ships.trials import Ground, Trial
 from fbua_jax.studies.sources import in_memory
 from fbua_jax.studies.subjects import Subject
-from fbua_jax.threat import Threat
-from fbua_jax.types import PerImage, Progress
 
 PAPERS_THREE = "gaussian", "fgsm", "noe"
 _GRADIENT_PASSES = {"fgsm": 3, "bim": 30, "pgd": 30, "mi_fgsm": 30}

@@ -4,12 +4,12 @@ import json
 
 import numpy as np
 
-from fbua_jax.detection_metrics import THRESHOLD
-from fbua_jax.files import npz
+from fbua_jax.core.files import npz
+from fbua_jax.evaluate.detection_metrics import THRESHOLD
+from fbua_jax.jobs import dry_run, outputs
 from fbua_jax.options import ShipOptions
 from fbua_jax.report.blocks import Report, Section
 from fbua_jax.report.results import CLEAN
-from fbua_jax.studies import dry_run, outputs
 from fbua_jax.studies.crafting import as_files
 from fbua_jax.studies.ships import trials
 from fbua_jax.studies.ships.outcomes import Outcomes

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from fbua_jax import attacks, data
+from fbua_jax.core.plugins import is_plugin
+from fbua_jax.core.threat import Threat
 from fbua_jax.data import Dataset, Scene, Scenes
 from fbua_jax.data.scenes import FOLDS, hold_out_scenes
 from fbua_jax.errors import require, require_known
+from fbua_jax.jobs.store import Store
 from fbua_jax.options import Detecting, ShipOptions
 from fbua_jax.perturbations import Perturbation
-from fbua_jax.plugins import is_plugin
 from fbua_jax.presets import PresetName, ShipPreset, ship_preset
 from fbua_jax.settings import Preprocessing, check_scene_size, given
 from fbua_jax.simulate.sea import sea_scene
-from fbua_jax.store import Store
 from fbua_jax.studies import choices, subjects
 from fbua_jax.studies.sources import (
     Source,
@@ -27,7 +28,6 @@ from fbua_jax.studies.sources import (
     two_splits,
 )
 from fbua_jax.studies.subjects import Subject
-from fbua_jax.threat import Threat
 
 _SUBSTITUTE_SEED, VICTIM_SEED = 0, 1
 
@@ -47,7 +47,7 @@ class Setup:
 def chosen_preset(name: PresetName, spec: str, options: Detecting) -> ShipPreset:
     preset = ship_preset(name, simulated=simulated_world(spec) is not None)
     require(
-        options.preprocessing.crop == Preprocessing.crop,
+        options.preprocessing.crop == Preprocessing().crop,
         "--crop applies to chips. Scenes are rescaled, to --size.",
     )
     require(options.width is None or 0 < options.width <= 2, "--width must be above 0, up to 2.")

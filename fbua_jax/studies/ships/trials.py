@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from fbua_jax import detect
+from fbua_jax.core.types import Progress, silent
 from fbua_jax.data import Scenes
-from fbua_jax.detection_metrics import SIZES, Measures, measure, summarised
-from fbua_jax.metrics import Rate
+from fbua_jax.evaluate import detect
+from fbua_jax.evaluate.detection_metrics import SIZES, Measures, measure, summarised
+from fbua_jax.evaluate.metrics import Rate
+from fbua_jax.jobs.store import Arrays
 from fbua_jax.report.results import CLEAN, Row
-from fbua_jax.store import Arrays
 from fbua_jax.studies.sources import Source
 from fbua_jax.studies.subjects import Subject
-from fbua_jax.types import Progress, silent
 
 WITHOUT_DUPLICATES = "without duplicates"
 EXAMPLES = 4

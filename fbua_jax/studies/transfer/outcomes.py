@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fbua_jax import metrics
 from fbua_jax.data import Chips
-from fbua_jax.metrics import Rate
+from fbua_jax.evaluate import metrics
+from fbua_jax.evaluate.metrics import Rate
+from fbua_jax.jobs.store import Job
 from fbua_jax.report.blocks import Cell, Finding, beside
 from fbua_jax.report.results import FAILED, Row
-from fbua_jax.store import Job
 from fbua_jax.studies.crafting import crafted
 from fbua_jax.studies.transfer import published
 from fbua_jax.studies.transfer.plan import Plan
@@ -125,7 +125,9 @@ class Outcomes:
         figures = [paper.get(name) if self.setup.norm == "linf" else None for name in self.names]
         known = [figure for figure in figures if figure is not None]
         paper_mean = float(np.mean(known)) if len(known) == len(figures) else None
-        return list(map(beside, [*rates, metrics.mean_rate(rates)], [*figures, paper_mean]))
+        return list(
+            map(beside, [*rates, metrics.mean_rate(rates)], [*figures, paper_mean], strict=True)
+        )
 
     def seed_range(self, series: Sequence[Trial]) -> str:
         means = [100 * self.mean([trial]).value for trial in series]

@@ -6,11 +6,14 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from fbua_jax import attacks, evaluate, metrics
+from fbua_jax import attacks, evaluate
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Progress
 from fbua_jax.data import Chips
 from fbua_jax.errors import require
+from fbua_jax.evaluate import metrics
+from fbua_jax.jobs.store import Arrays, Job, saving
 from fbua_jax.settings import show_eps
-from fbua_jax.store import Arrays, Job, saving
 from fbua_jax.studies import subjects
 from fbua_jax.studies.aim import Aim
 from fbua_jax.studies.crafting import crafted, crafting_job
@@ -18,8 +21,6 @@ from fbua_jax.studies.sources import Source
 from fbua_jax.studies.subjects import Subject
 from fbua_jax.studies.transfer.setup import Setup
 from fbua_jax.studies.transfer.trials import Trial, change_of, fitted
-from fbua_jax.threat import Threat
-from fbua_jax.types import Progress
 
 PER_CLASS = 100
 

@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from fbua_jax.files import npz
+from fbua_jax.core.files import npz
+from fbua_jax.jobs import dry_run, outputs
 from fbua_jax.options import TransferOptions
 from fbua_jax.report.blocks import Section
-from fbua_jax.studies import dry_run, outputs
 from fbua_jax.studies.crafting import as_files
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan

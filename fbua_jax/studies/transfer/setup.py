@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fbua_jax import attacks
+from fbua_jax.core.plugins import is_plugin
+from fbua_jax.core.threat import Threat
 from fbua_jax.errors import InputError, require
+from fbua_jax.jobs.store import Store
 from fbua_jax.options import TransferOptions
 from fbua_jax.perturbations import Perturbation
-from fbua_jax.plugins import is_plugin
 from fbua_jax.presets import PRESETS, Preset
 from fbua_jax.settings import Norm
-from fbua_jax.store import Store
 from fbua_jax.studies import choices, subjects
 from fbua_jax.studies.crafting import has_labels_for
 from fbua_jax.studies.sources import Source, open_source, simulated_world
 from fbua_jax.studies.subjects import Subject
-from fbua_jax.threat import Threat
 
 # A victim never starts from the weights that a substitute starts from.
 _SUBSTITUTE_SEED, _VICTIM_SEED = 0, 1

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from fbua_jax import attacks
-from fbua_jax.evaluate import Change, adding
-from fbua_jax.interference import interfere
+from fbua_jax.core.resizing import resize
+from fbua_jax.core.threat import Threat
+from fbua_jax.evaluate.classify import Change, adding
+from fbua_jax.evaluate.interference import interfere
 from fbua_jax.report.results import CLEAN
-from fbua_jax.threat import Threat, resize
 
 MEAN_REMOVED = "mean removed"
 

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from fbua_jax.attacks import CONTROLS
-from fbua_jax.detection_metrics import SIZES, THRESHOLD
+from fbua_jax.evaluate.detection_metrics import SIZES, THRESHOLD
 from fbua_jax.report import figures
 from fbua_jax.report.blocks import Block, Figure, Finding, Table
 from fbua_jax.report.results import CLEAN

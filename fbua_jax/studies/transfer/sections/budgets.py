@@ -3,10 +3,10 @@
 from functools import partial
 
 from fbua_jax.attacks import CONTROLS
+from fbua_jax.jobs.store import Job
 from fbua_jax.report import figures
 from fbua_jax.report.blocks import Figure, Finding, Table, interval
 from fbua_jax.settings import show_eps
-from fbua_jax.store import Job
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.trials import Trial

@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from fbua_jax import metrics
 from fbua_jax.attacks import OFFSETS
+from fbua_jax.evaluate import metrics
+from fbua_jax.jobs.store import Job
 from fbua_jax.report import figures
 from fbua_jax.report.blocks import Block, Cell, Figure, Finding, Table
-from fbua_jax.store import Job
 from fbua_jax.studies.choices import file_name
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan

@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fbua_jax import metrics
-from fbua_jax.devices import tuned_jit
+from fbua_jax.core.devices import tuned_jit
+from fbua_jax.core.resizing import resize
+from fbua_jax.core.threat import perturb
+from fbua_jax.core.types import Delta, Images, Model, Progress
+from fbua_jax.evaluate import metrics
+from fbua_jax.jobs.store import Arrays, Job
 from fbua_jax.report.blocks import Cell, Finding, Table, beside
-from fbua_jax.store import Arrays, Job
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.sections.classes import studied
 from fbua_jax.studies.transfer.trials import Trial
-from fbua_jax.threat import perturb, resize
-from fbua_jax.types import Delta, Images, Model, Progress
 
 _CHIPS = 20
 

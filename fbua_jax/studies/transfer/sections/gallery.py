@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 
 from fbua_jax.attacks import CONTROLS
+from fbua_jax.jobs.store import Job
 from fbua_jax.report import figures
 from fbua_jax.report.blocks import Figure, Finding
 from fbua_jax.report.figures import Picture
 from fbua_jax.settings import show_eps
-from fbua_jax.store import Job
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.trials import Trial, change_of

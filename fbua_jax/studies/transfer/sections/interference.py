@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from fbua_jax.attacks import CONTROLS
-from fbua_jax.interference import INTERFERENCES
+from fbua_jax.evaluate.interference import INTERFERENCES
+from fbua_jax.jobs.store import Job
 from fbua_jax.report.blocks import Block, Cell, Finding, Table, interval
 from fbua_jax.report.results import CLEAN
 from fbua_jax.settings import show_eps
-from fbua_jax.store import Job
 from fbua_jax.studies.choices import file_name
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan

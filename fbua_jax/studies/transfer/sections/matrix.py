@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from fbua_jax.attacks import CONTROLS
+from fbua_jax.jobs.store import Job
 from fbua_jax.report import figures
 from fbua_jax.report.blocks import Block, Cell, Figure, Finding, Table, beside, interval
 from fbua_jax.settings import show_eps
-from fbua_jax.store import Job
 from fbua_jax.studies.choices import file_name
 from fbua_jax.studies.transfer import published
 from fbua_jax.studies.transfer.outcomes import Outcomes

@@ -6,15 +6,15 @@ from typing import Any
 import jax
 
 from fbua_jax import evaluate
+from fbua_jax.core.types import Progress
+from fbua_jax.jobs.store import Arrays, Job, saving
 from fbua_jax.report.blocks import Cell, Finding, Table, beside, interval
 from fbua_jax.report.results import Row
-from fbua_jax.store import Arrays, Job, saving
 from fbua_jax.studies.sources import Source
 from fbua_jax.studies.subjects import Subject, accuracy
 from fbua_jax.studies.transfer import published
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
-from fbua_jax.types import Progress
 
 
 def jobs(plan: Plan) -> list[Job]:

@@ -6,10 +6,11 @@ on the first substitute and scored on every substitute's held-out chips.
 
 from dataclasses import replace
 
-from fbua_jax import attacks, metrics
-from fbua_jax.metrics import Rate
+from fbua_jax import attacks
+from fbua_jax.evaluate import metrics
+from fbua_jax.evaluate.metrics import Rate
+from fbua_jax.jobs.store import Job
 from fbua_jax.report.blocks import Cell, Finding, Table, beside
-from fbua_jax.store import Job
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.trials import Trial

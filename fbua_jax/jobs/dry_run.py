@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from fbua_jax import evaluate, models
-from fbua_jax.devices import is_leader
-from fbua_jax.store import Job, Store
-from fbua_jax.studies.runner import clock, in_order, run_jobs
+from fbua_jax.core.devices import is_leader
+from fbua_jax.jobs.runner import clock, in_order, run_jobs
+from fbua_jax.jobs.store import Job, Store
 
 
 def run_or_list(jobs: list[Job], store: Store, dry_run: bool, side_by_side: bool) -> bool:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fbua_jax.devices import is_leader
+from fbua_jax.core.devices import is_leader
+from fbua_jax.core.files import files_under, read_json, write_file, write_json
 from fbua_jax.errors import InputError, require, require_readable_format
-from fbua_jax.files import files_under, read_json, write_file, write_json
 from fbua_jax.models.saved import CARD, read_card
 from fbua_jax.report import page, terminal
 from fbua_jax.report.blocks import Report

@@ -10,8 +10,8 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array
 
-from fbua_jax.devices import on_cpu
-from fbua_jax.types import Mode
+from fbua_jax.core.devices import on_cpu
+from fbua_jax.core.types import Mode
 
 
 class TorchBridge(nn.Module):

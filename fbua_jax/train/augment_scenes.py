@@ -10,10 +10,10 @@ from itertools import pairwise
 import numpy as np
 from PIL import Image
 
-from fbua_jax.augment.chips import Draw
+from fbua_jax.core.types import Batch
 from fbua_jax.data import Scene, Scenes
 from fbua_jax.settings import SceneRecipe
-from fbua_jax.types import Batch
+from fbua_jax.train.augment_chips import Draw
 
 _MOSAICS = 0.75
 _TILE = 112  # pixels, about

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,11 +12,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from fbua_jax.core.memory import keep_freed_memory
+from fbua_jax.core.types import Batch, Info, Models, State, Step
 from fbua_jax.errors import require_pixels
-from fbua_jax.memory import keep_freed_memory
-from fbua_jax.types import Batch, Info, Models, State, Step
 
-T = TypeVar("T")
 AXIS = "devices"
 _MAX_CPU_DEVICES = 8  # a batch of 32 leaves each of them four images
 
@@ -36,7 +35,7 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def tuned_jit(function: Callable[..., T], **options: Any) -> Callable[..., T]:
+def tuned_jit[T](function: Callable[..., T], **options: Any) -> Callable[..., T]:
     """`jax.jit` with this backend's compiler options. Only an outermost jit may carry them."""
     return jax.jit(function, compiler_options=_CPU_OPTIONS if on_cpu() else None, **options)
 
@@ -51,8 +50,7 @@ def split_cores() -> bool:
     flags = os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags:
         return False
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    jax.config.update("jax_num_cpu_devices", min(cores or 1, _MAX_CPU_DEVICES))
+    jax.config.update("jax_num_cpu_devices", min(os.process_cpu_count() or 1, _MAX_CPU_DEVICES))
     return on_cpu()
 
 
@@ -62,7 +60,7 @@ def mesh() -> Mesh:
     return Mesh(np.array([chosen] if isinstance(chosen, jax.Device) else jax.devices()), (AXIS,))
 
 
-def replicate(tree: T) -> T:
+def replicate[T](tree: T) -> T:
     """Copy to every device the arrays that are not there yet."""
     everywhere = NamedSharding(mesh(), P())
 
@@ -80,7 +78,7 @@ def replicate(tree: T) -> T:
     return jax.tree.map(place, tree)
 
 
-def total(tree: T, axis_name: str | None) -> T:
+def total[T](tree: T, axis_name: str | None) -> T:
     """Sum over the devices along `axis_name`, if there is one."""
     return tree if axis_name is None else lax.psum(tree, axis_name)
 
@@ -90,7 +88,7 @@ def positions(rows: int, axis_name: str | None) -> jax.Array:
     return lax.iota(np.int32, rows) + (0 if axis_name is None else rows * lax.axis_index(axis_name))
 
 
-def shard(function: Callable[..., T], devices: Mesh, axis: int = 0) -> Callable[..., T]:
+def shard[T](function: Callable[..., T], devices: Mesh, axis: int = 0) -> Callable[..., T]:
     """Share the last argument, a `Batch`, along `axis`; the function gets an `axis_name`.
 
     As under `pmap`, gradients are each device's own until summed with `total`. The result must be
@@ -113,11 +111,11 @@ def shard(function: Callable[..., T], devices: Mesh, axis: int = 0) -> Callable[
 
 
 @lru_cache(maxsize=8)
-def _compiled(function: Callable[..., T], devices: Mesh) -> Callable[..., T]:
+def _compiled[T](function: Callable[..., T], devices: Mesh) -> Callable[..., T]:
     return tuned_jit(shard(function, devices))
 
 
-def spread(function: Callable[..., T]) -> Callable[..., T]:
+def spread[T](function: Callable[..., T]) -> Callable[..., T]:
     """Compile `function(..., batch, axis_name)` so that each device takes its share of rows."""
     return lambda *arguments: _compiled(function, mesh())(*replicate(arguments))
 

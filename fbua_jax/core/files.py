@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fbua_jax.devices import is_leader
+from fbua_jax.core.devices import is_leader
 
 
 def write_file(path: Path, content: bytes | str) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from fbua_jax.core.files import digest
+from fbua_jax.core.resizing import resize
 from fbua_jax.errors import InputError, require
-from fbua_jax.files import digest
-from fbua_jax.models import foreign
+from fbua_jax.models.external import scores as foreign
 from fbua_jax.settings import MAX_SIZE
-from fbua_jax.threat import resize
 
 DESCRIPTION = "fbua"  # the key of what `fbua export` says about a file
 _BATCH = 64

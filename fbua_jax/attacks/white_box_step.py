@@ -10,10 +10,11 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from fbua_jax.attacks.controls import control
-from fbua_jax.attacks.descent import mean_gradient
+from fbua_jax.attacks.gradient_uap import mean_gradient
+from fbua_jax.core.resizing import along_axes, blurring
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Batch, Delta, Info, Model, Models, State
 from fbua_jax.losses import Losses
-from fbua_jax.threat import Threat, along_axes, blurring
-from fbua_jax.types import Batch, Delta, Info, Model, Models, State
 
 CROSS_ENTROPY, MARGIN = -2, -1  # any other goal is the class to send chips to
 _MOMENTS = optax.scale_by_adam(b2=0.99)

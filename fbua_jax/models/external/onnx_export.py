@@ -4,11 +4,11 @@ import json
 
 from jaxtyping import Array
 
+from fbua_jax.core.types import Model
 from fbua_jax.errors import InputError, import_extra, require
-from fbua_jax.models.foreign import one_line
+from fbua_jax.models.external.onnx_file import DESCRIPTION
+from fbua_jax.models.external.scores import one_line
 from fbua_jax.models.network import network_of
-from fbua_jax.models.onnx_file import DESCRIPTION
-from fbua_jax.types import Model
 
 
 def to_onnx(model: Model) -> bytes:

@@ -12,10 +12,18 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from fbua_jax.devices import is_leader, leaders_answer
+from fbua_jax.core.devices import is_leader, leaders_answer
+from fbua_jax.core.files import (
+    digest,
+    files_under,
+    npz,
+    read_json,
+    read_npz,
+    write_file,
+    write_json,
+)
+from fbua_jax.core.types import Progress, silent
 from fbua_jax.errors import require_readable_format
-from fbua_jax.files import digest, files_under, npz, read_json, read_npz, write_file, write_json
-from fbua_jax.types import Progress, silent
 
 FORMAT = 1
 Arrays = dict[str, Any]

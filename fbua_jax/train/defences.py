@@ -16,10 +16,10 @@ from jaxtyping import Array, PRNGKeyArray
 
 from fbua_jax import attacks
 from fbua_jax.attacks.gradient import loss_gradient
-from fbua_jax.devices import total
+from fbua_jax.core.devices import total
+from fbua_jax.core.resizing import resize
+from fbua_jax.core.types import Batch, Delta, Images, Model, PerImage, Shape
 from fbua_jax.settings import DefenceName
-from fbua_jax.threat import resize
-from fbua_jax.types import Batch, Delta, Images, Model, PerImage, Shape
 
 _GRIDS = 1, 4, 8, 16, 32  # and the pixels themselves; a grid of one is a flat offset
 _RUNNING = 8

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from fbua_jax.core.types import Batch
 from fbua_jax.data import Chips
 from fbua_jax.errors import require
 from fbua_jax.settings import Recipe
-from fbua_jax.types import Batch
 
 Draw = Callable[[np.random.Generator, np.ndarray], Batch]  # from rows [steps, batch]
 

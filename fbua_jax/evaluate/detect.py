@@ -8,12 +8,13 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from fbua_jax import boxes, evaluate
+from fbua_jax import evaluate
+from fbua_jax.core import boxes
+from fbua_jax.core.threat import at_rms
+from fbua_jax.core.types import Batch, Images, Model, Output, PerImage, Progress, silent
 from fbua_jax.data import Scenes
 from fbua_jax.errors import require
-from fbua_jax.evaluate import runner
-from fbua_jax.threat import at_rms
-from fbua_jax.types import Batch, Images, Model, Output, PerImage, Progress, silent
+from fbua_jax.evaluate.classify import runner
 
 Change = Callable[[Batch], np.ndarray]  # returns the batch's new images
 

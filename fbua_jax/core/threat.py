@@ -10,12 +10,13 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
+from fbua_jax.core.types import Batch, Delta, Images
 from fbua_jax.errors import require_known
 from fbua_jax.settings import Norm, check_eps
-from fbua_jax.types import Batch, Delta, Images
 
 Pixels = Array | np.ndarray
 _MOST_GROWTH = 4.0
+_LEVEL_ERROR = 1e-3  # of a grey level, from float32's rounding
 
 
 @dataclass(frozen=True)
@@ -87,31 +88,25 @@ def perturb(images: Pixels, delta: Pixels) -> Images:
     return Batch(images, None).plus(jnp.asarray(delta)[None])
 
 
-def interpolation(before: int, after: int) -> np.ndarray:
-    """[after, before]: the weights of linear rescaling along one axis."""
-    distances = abs(np.linspace(0, before - 1, after)[:, None] - np.arange(before))
-    return np.maximum(1 - distances, 0).astype(np.float32)
+def is_eight_bit(images: Pixels) -> Array:
+    """Whether every pixel is one of the 256 grey levels."""
+    return (jnp.abs(images * 255 - jnp.rint(images * 255)) < _LEVEL_ERROR).all()
 
 
-def blurring(grid: int, side: int) -> np.ndarray:
-    """[side, side]: along one axis, keep only what `grid` samples can hold."""
-    enlarge = interpolation(min(grid, side), side)
-    return enlarge @ (enlarge / enlarge.sum(0)).T
+def whole_levels(deltas: Images, eps: Any, l2: Any) -> Images:
+    """Round each image's change to whole grey levels, without leaving the budget.
 
+    A change that is rounded survives in an 8-bit file. Rounding can lengthen it, so under an L2
+    budget the threshold for rounding away from zero is raised until it fits.
+    """
+    levels = jnp.abs(deltas) * 255
+    most = jnp.where(l2, 255, jnp.floor(eps * 255 + _LEVEL_ERROR))
 
-def resize(images: ArrayLike, side: int) -> Array:
-    """Rescale [..., h, w, c] to a square, bilinearly, with aligned corners and no antialiasing."""
-    height, width = np.shape(images)[-3:-1]
-    if height == width == side:
-        return jnp.asarray(images)
-    return along_axes(images, interpolation(height, side), interpolation(width, side))
+    def rounded(threshold: Array) -> Images:
+        return jnp.sign(deltas) * jnp.minimum(jnp.floor(levels + 1 - threshold), most) / 255
 
+    def too_long(threshold: Array) -> Array:
+        return l2 & (jnp.sqrt((rounded(threshold) ** 2).mean((1, 2, 3), keepdims=True)) > eps)
 
-def along_axes(images: ArrayLike, down: ArrayLike, across: ArrayLike) -> Array:
-    """Apply an [after, before] matrix to the height of [..., h, w, c], and one to its width."""
-    x = jnp.asarray(images, jnp.float32)
-    for matrix in down, across:  # not einsum, whose export to ONNX loses the batch axis
-        x = jax.lax.dot_general(
-            x, jnp.asarray(matrix), (((x.ndim - 3,), (1,)), ((), ())), "highest"
-        )
-    return jnp.moveaxis(x, -3, -1)
+    half = jnp.full((len(deltas), 1, 1, 1), 0.5)
+    return rounded(_bisect(too_long, half, 2 * half, 12)[1])

@@ -14,16 +14,17 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
-from fbua_jax.augment import Draw, chip_batches, scene_batches
-from fbua_jax.checkpoints import keep, resume
+from fbua_jax.core.checkpoints import keep, resume
+from fbua_jax.core.devices import mesh, positions, replicate, shard, total, tuned_jit
+from fbua_jax.core.types import Batch, Model, Progress, silent
 from fbua_jax.data import Chips, Scenes
-from fbua_jax.defences import DEFENCES, Defence, Turn
-from fbua_jax.devices import mesh, positions, replicate, shard, total, tuned_jit
 from fbua_jax.errors import InputError, require
 from fbua_jax.losses import task_loss
 from fbua_jax.models import Network, network_of
 from fbua_jax.settings import MAX_SEED, Hardening, Recipe, SceneRecipe
-from fbua_jax.types import Batch, Model, Progress, silent
+from fbua_jax.train.augment_chips import Draw, chip_batches
+from fbua_jax.train.augment_scenes import scene_batches
+from fbua_jax.train.defences import DEFENCES, Defence, Turn
 
 VERSION = 1  # raise it when the same settings would train other weights
 STEPS_PER_CALL = 16  # starting a call can cost as much as a step

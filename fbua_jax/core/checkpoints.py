@@ -3,15 +3,14 @@
 import shutil
 import threading
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
-from fbua_jax.devices import is_leader, replicate
+from fbua_jax.core.devices import is_leader, replicate
 from fbua_jax.errors import InputError
 
-T = TypeVar("T")
 # Orbax numbers its operations in one global counter.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -66,7 +65,7 @@ def _packed(state: Any) -> dict[str, np.ndarray]:
     }
 
 
-def resume(fresh: T, folder: Path | None) -> T:
+def resume[T](fresh: T, folder: Path | None) -> T:
     """What `keep` last wrote in `folder`, or else `fresh`."""
     if not (kept := _kept(folder) if folder else []):
         return fresh

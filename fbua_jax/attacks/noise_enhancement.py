@@ -11,10 +11,10 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from fbua_jax.core.threat import project_each
+from fbua_jax.core.types import Batch, Images, Model, PerImage
 from fbua_jax.errors import require
 from fbua_jax.losses import task_loss
-from fbua_jax.threat import project_each
-from fbua_jax.types import Batch, Images, Model, PerImage
 
 
 def noe(rounds: int = 6, candidates: int = 8, whole_budget: bool = False) -> PerImage:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,13 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from fbua_jax import objectives
-from fbua_jax.devices import total
+from fbua_jax.core.devices import total
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Attack, Batch, Delta, Info, Model, Models, Shape, State, members
 from fbua_jax.errors import require
 from fbua_jax.objectives import Objective
-from fbua_jax.threat import Threat
-from fbua_jax.types import Attack, Batch, Delta, Info, Model, Models, Shape, State, members
 
-Optimizer: TypeAlias = optax.GradientTransformation | None
+type Optimizer = optax.GradientTransformation | None
 PAPER_RATE = 0.1
 _GENTLE_RATE = 0.01  # the paper's rate crosses the whole budget in one step
 

@@ -11,9 +11,9 @@ from queue import SimpleQueue
 import jax
 from rich import progress as bars
 
-from fbua_jax.devices import is_leader
+from fbua_jax.core.devices import is_leader
+from fbua_jax.jobs.store import Job, Store
 from fbua_jax.report import terminal
-from fbua_jax.store import Job, Store
 
 _KINDS = (
     "simulate",

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from fbua_jax.types import Output
+from fbua_jax.core.types import Output
 
 Boxes = Float[Array, "*n 4"]
 Detections = Float[Array, "limit 6"]  # box, class and score, best first; score 0 fills the rest

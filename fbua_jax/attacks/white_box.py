@@ -12,15 +12,15 @@ from typing import get_args
 import jax
 import numpy as np
 
-from fbua_jax.attacks import goals
-from fbua_jax.craft import Crafted
+from fbua_jax.attacks import white_box_step as goals
+from fbua_jax.attacks.crafting import Crafted
+from fbua_jax.core.devices import replicate, spread
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Batch, Model, Progress, State, silent
 from fbua_jax.data import Chips
-from fbua_jax.devices import replicate, spread
-from fbua_jax.evaluate import predictor
-from fbua_jax.metrics import margins
+from fbua_jax.evaluate.classify import predictor
+from fbua_jax.evaluate.metrics import margins
 from fbua_jax.settings import Norm
-from fbua_jax.threat import Threat
-from fbua_jax.types import Batch, Model, Progress, State, silent
 
 VERSION = 2
 _STARTS = "uniform", "offset_up", "offset_down", "smooth", "smooth"

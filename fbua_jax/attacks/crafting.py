@@ -7,14 +7,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from fbua_jax.core.devices import compile_step, replicate
+from fbua_jax.core.resizing import resize
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Attack, Batch, Delta, Models, Progress, members, silent
 from fbua_jax.data import Chips, Scenes
-from fbua_jax.detect import letterbox
-from fbua_jax.devices import compile_step, replicate
 from fbua_jax.errors import require
-from fbua_jax.evaluate import adding, predictor, scores
+from fbua_jax.evaluate.classify import adding, predictor, scores
+from fbua_jax.evaluate.detect import letterbox
 from fbua_jax.settings import Crafting
-from fbua_jax.threat import Threat, resize
-from fbua_jax.types import Attack, Batch, Delta, Models, Progress, members, silent
 
 
 class Crafted(NamedTuple):

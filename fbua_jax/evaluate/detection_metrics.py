@@ -10,7 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from scipy import sparse
 
-from fbua_jax.metrics import Rate, wilson
+from fbua_jax.evaluate.metrics import Rate, wilson
 
 SIZES = "", "small", "medium", "large"  # COCO's: all, under 32², to 96², and over, in file pixels
 THRESHOLD = 0.4  # the score from which a detection counts for precision, recall and success

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from fbua_jax.errors import InputError, require
-from fbua_jax.models import foreign
-from fbua_jax.models.torch_files import read_state, to_safetensors
+from fbua_jax.models.external import scores as foreign
+from fbua_jax.models.external.torch_files import read_state, to_safetensors
 
 Arrays = dict[str, Any]
 _ONE_AT_A_TIME = threading.Lock()  # PyTorch has one random generator, and uses every core itself

@@ -8,10 +8,11 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, PRNGKeyArray
 
-from fbua_jax.devices import mesh, replicate, spread
+from fbua_jax.core.devices import mesh, replicate, spread
+from fbua_jax.core.resizing import resize
+from fbua_jax.core.threat import perturb
+from fbua_jax.core.types import Batch, Model, PerImage, Progress, silent
 from fbua_jax.errors import require, require_pixels
-from fbua_jax.threat import perturb, resize
-from fbua_jax.types import Batch, Model, PerImage, Progress, silent
 
 ByRow = Callable[[Model, Batch], Array]  # its result has a row for each image
 Predictor = Callable[[np.ndarray], np.ndarray]

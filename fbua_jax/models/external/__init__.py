@@ -1,0 +1,1 @@
+"""Models from outside JAX: ONNX files, PyTorch modules and plain functions."""
