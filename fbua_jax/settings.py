@@ -10,6 +10,7 @@ from fbua_jax.errors import InputError, require, require_known
 Norm = Literal["linf", "l2"]
 Condition = Literal["standard", "depression30", "depression45", "version"]
 DefenceName = Literal["universal", "shared", "smooth", "pgd", "noe", "none"]
+Unlabelled = Literal["empty", "skip"]
 Filter = Literal["bilinear", "bicubic", "lanczos", "nearest", "box"]
 Effort = Literal["quick", "standard", "thorough"]
 type Size = int | tuple[int, int]  # a square's side, or height and width
@@ -19,6 +20,7 @@ MAX_CHANNELS = 16
 MAX_SIZE = 1024
 MAX_SEED = 2**31 - 1
 CELL = 32  # pixels in a detector's coarsest cell
+DETECTIONS = 100  # kept of an image, as COCO counts them; crowded scenes get more
 
 
 def sides(size: Size) -> tuple[int, int]:

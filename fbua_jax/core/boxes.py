@@ -5,11 +5,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from fbua_jax.core.types import Output
+from fbua_jax.settings import DETECTIONS
 
 Boxes = Float[Array, "*n 4"]
 Detections = Float[Array, "limit 6"]  # box, class and score, best first; score 0 fills the rest
 
-MAX_DETECTIONS = 100  # an image, as COCO counts them
 MIN_SCORE = 0.001
 SUPPRESS_ABOVE = 0.45
 _TINY = 1e-9
@@ -33,7 +33,7 @@ def iou(a: Boxes, b: Boxes) -> Float[Array, "*n"]:
 
 
 def generalised_iou(a: Boxes, b: Boxes) -> Float[Array, "*n"]:
-    """Rezatofighi et al., 2019. Unlike IoU, it has a gradient where boxes do not meet."""
+    """IoU with a gradient where boxes do not meet. Rezatofighi et al., 2019."""
     shared, union = _shared_and_union(a, b)
     width, height = (
         jnp.maximum(a[..., i + 2], b[..., i + 2]) - jnp.minimum(a[..., i], b[..., i])
@@ -49,15 +49,15 @@ def _shared_and_union(a: Boxes, b: Boxes) -> tuple[Array, Array]:
         for i in (0, 1)
     )
     shared = jnp.maximum(width, 0) * jnp.maximum(height, 0)
-    own, other = ((x[..., 2] - x[..., 0]) * (x[..., 3] - x[..., 1]) for x in (a, b))
-    return shared, own + other - shared + _TINY
+    area_a, area_b = ((x[..., 2] - x[..., 0]) * (x[..., 3] - x[..., 1]) for x in (a, b))
+    return shared, area_a + area_b - shared + _TINY
 
 
-def suppress(boxes: Boxes, labels: Array, scores: Array) -> Detections:
-    """Keep the best box, drop those of its class that overlap it, and repeat."""
+def suppress(boxes: Boxes, labels: Array, scores: Array, limit: int = DETECTIONS) -> Detections:
+    """Keep the best box, drop those of its class that overlap it, and repeat until `limit`."""
 
     def more(carry: tuple[Array, Array, Array]) -> Array:
-        return (carry[0] < MAX_DETECTIONS) & (carry[1].max() >= MIN_SCORE)
+        return (carry[0] < limit) & (carry[1].max() >= MIN_SCORE)
 
     def keep_best(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, left, kept = carry
@@ -66,16 +66,21 @@ def suppress(boxes: Boxes, labels: Array, scores: Array) -> Detections:
         covered = (labels == labels[best]) & (iou(boxes, boxes[best]) > SUPPRESS_ABOVE)
         return count + 1, jnp.where(covered, 0, left).at[best].set(0), kept.at[count].set(row)
 
-    return lax.while_loop(more, keep_best, (jnp.array(0), scores, jnp.zeros((MAX_DETECTIONS, 6))))[
-        2
-    ]
+    return lax.while_loop(more, keep_best, (jnp.array(0), scores, jnp.zeros((limit, 6))))[2]
 
 
-def detections(output: Output, extent: Array) -> Detections:
-    """Of one image whose height and width are `extent`, from its row of a detector's output."""
+def detections(output: Output, extent: Array, limit: int = DETECTIONS) -> Detections:
+    """Turn one image's row of a detector's output into detections.
+
+    Args:
+        output: The row, without a batch axis.
+        extent: The height and width of the image on its canvas.
+        limit: The number of rows returned, which is static. See `Scenes.most_detections`.
+    """
     assert output.boxes is not None
     boxes = jnp.clip(output.boxes, 0, jnp.tile(extent[::-1], 2)[None])
     objectness, classes = lax.logistic(output.logits[:, 0]), output.logits[:, 1:]
     scores = objectness * lax.logistic(classes.max(-1))
     # A box that lay wholly on the padding is now empty.
-    return suppress(boxes, classes.argmax(-1), jnp.where(sides(boxes).min(-1) > 0, scores, 0))
+    scores = jnp.where(sides(boxes).min(-1) > 0, scores, 0)
+    return suppress(boxes, classes.argmax(-1), scores, limit)

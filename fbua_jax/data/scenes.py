@@ -6,7 +6,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +15,7 @@ from PIL import Image
 
 from fbua_jax.data.names import find_class
 from fbua_jax.errors import require, require_pixels
-from fbua_jax.settings import CELL
+from fbua_jax.settings import CELL, DETECTIONS
 
 Picture = NDArray[np.float32]
 FOLDS = 5
@@ -23,6 +23,8 @@ FOLDS = 5
 
 @dataclass(frozen=True, eq=False)
 class Scene:
+    """One grey image and the boxes of its ships."""
+
     id: str
     image: Picture
     """[height, width], in [0, 1]."""
@@ -30,59 +32,85 @@ class Scene:
     """[ships, 5]: left, top, right and bottom in pixels of `image`, and the class's position."""
     zoom: tuple[float, float] = 1, 1
     """Pixels of `image` for one pixel of the file, across and down."""
+    crowds: NDArray[np.float32] = field(default_factory=lambda: np.zeros((0, 5), np.float32))
+    """Like `boxes`, but each holds ships that were not labelled one by one: COCO's `iscrowd`."""
+    areas: NDArray[np.float64] | None = None
+    """[ships]: COCO's `area`, in pixels of the file. By default, and for NaN, that of the box."""
 
     def __post_init__(self) -> None:
         image = np.ascontiguousarray(self.image, np.float32)
-        boxes = np.array(self.boxes, np.float32).reshape(-1, 5)
+        boxes, crowds = (np.array(b, np.float32).reshape(-1, 5) for b in (self.boxes, self.crowds))
+        areas = None if self.areas is None else np.array(self.areas, np.float64)
         require(image.ndim == 2, f"{self.id} must be [height, width]; got {list(image.shape)}.")
         require_pixels(image)
         require(
-            np.isfinite(boxes).all() and (boxes[:, 2:4] > boxes[:, :2]).all(),
+            all(np.isfinite(b).all() and (b[:, 2:4] > b[:, :2]).all() for b in (boxes, crowds)),
             f"{self.id}: boxes must be left, top, right, bottom and class, and have an area.",
         )
-        vars(self).update(image=image, boxes=boxes)  # frozen, so through the dictionary
+        require(
+            areas is None or areas.shape == (len(boxes),),
+            f"{self.id}: areas must hold one number for each of its {len(boxes)} boxes.",
+        )
+        # Frozen, so through the dictionary.
+        vars(self).update(image=image, boxes=boxes, crowds=crowds, areas=areas)
 
     @cached_property
     def content(self) -> bytes:
-        """Equal for equal pixels."""
+        """A hash of the pixels."""
         return hashlib.sha256(repr(self.image.shape).encode() + self.image.tobytes()).digest()
 
     @property
     def key(self) -> np.uint32:
-        """Seeds its noise, so that this does not depend on the scenes around it."""
+        """A seed for its noise, which so does not depend on the scenes around it."""
         return np.uint32(zlib.crc32(self.id.encode(errors="replace")))
 
     @property
     def canvas(self) -> tuple[int, int]:
-        """Square, or three quarters as high if that will do. Each further shape costs a compile."""
+        """The shape to pad it to: square, or three quarters as high. Each shape costs a compile."""
         side = -(-max(self.image.shape) // CELL) * CELL
         low = -(-3 * side // (4 * CELL)) * CELL
         return low if len(self.image) <= low else side, side
 
     def in_file_pixels(self, boxes: np.ndarray) -> np.ndarray:
+        """Scale the corners of boxes or detections from pixels of `image` to those of the file."""
         return np.c_[boxes[:, :4] / (self.zoom * 2), boxes[:, 4:]]
 
+    def truth(self) -> NDArray[np.float64]:
+        """The labels as `measure` takes them: the ships, then the crowds.
+
+        A row holds the corners in pixels of the file, the class, the area, and 1 for a crowd.
+        """
+        rows = self.in_file_pixels(np.r_[self.boxes, self.crowds])
+        areas, ships = (rows[:, 2:4] - rows[:, :2]).prod(1), len(self.boxes)
+        if self.areas is not None:
+            np.copyto(areas[:ships], self.areas, where=~np.isnan(self.areas))
+        return np.c_[rows, areas, np.arange(len(rows)) >= ships]
+
     def fitted(self, size: int) -> "Scene":
-        """Rescaled so that its longer side is `size`."""
+        """Rescale it so that its longer side is `size`."""
         before = np.array(self.image.shape[::-1])
         after = np.maximum(np.rint(before * size / before.max()), 1).astype(int)
         if (before == after).all():
             return self
         picture = Image.fromarray(self.image).resize(tuple(after), Image.Resampling.BILINEAR)
         across, down = after / before
-        boxes = self.boxes * (across, down, across, down, 1)
+        boxes, crowds = (b * (across, down, across, down, 1) for b in (self.boxes, self.crowds))
         zoom = float(self.zoom[0] * across), float(self.zoom[1] * down)
-        return Scene(self.id, np.asarray(picture).clip(0, 1), boxes, zoom)
+        image = np.asarray(picture).clip(0, 1)
+        return replace(self, image=image, boxes=boxes, zoom=zoom, crowds=crowds)
 
 
 @dataclass(frozen=True, eq=False)
 class Scenes:
+    """Scenes that share one list of classes."""
+
     items: tuple[Scene, ...]
     classes: tuple[str, ...]
 
     def __post_init__(self) -> None:
+        labelled = np.vstack([self.boxes, *[scene.crowds for scene in self.items]])
         require(
-            np.isin(self.boxes[:, 4], range(len(self.classes))).all(),
+            np.isin(labelled[:, 4], range(len(self.classes))).all(),
             f"A box's class must be 0 to {len(self.classes) - 1}, a position in the classes.",
         )
 
@@ -95,7 +123,7 @@ class Scenes:
 
     @property
     def boxes(self) -> NDArray[np.float32]:
-        """Those of all scenes."""
+        """The boxes of all scenes."""
         return np.concatenate([np.zeros((0, 5), np.float32), *[s.boxes for s in self.items]])
 
     @cached_property
@@ -104,11 +132,20 @@ class Scenes:
         return max(32, 1 << (max(len(scene.boxes) for scene in self.items) - 1).bit_length())
 
     @cached_property
+    def most_detections(self) -> int:
+        """How many detections to keep of a scene: twice the most ships in one, in hundreds."""
+        ships = max((len(scene.boxes) for scene in self.items), default=0)
+        return DETECTIONS * max(1, math.ceil(2 * ships / DETECTIONS))
+
+    @cached_property
     def digest(self) -> str:
+        """A hash of the classes, names, labels and pixels."""
         content = hashlib.sha256(json.dumps(self.classes).encode())
         for scene in self.items:
             content.update(json.dumps([scene.id, scene.zoom, scene.boxes.tolist()]).encode())
             content.update(scene.content)
+            if len(scene.crowds) or scene.areas is not None:
+                content.update(scene.truth().tobytes())
         return content.hexdigest()
 
     def brightness(self) -> tuple[NDArray, NDArray]:
@@ -145,31 +182,34 @@ class Scenes:
         return replace(self, items=self.items + sum((other.items for other in others), ()))
 
     def relabelled(self, classes: Sequence[str]) -> "Scenes":
-        """Labelled by position in other classes, matched by name. A lone class needs no name."""
+        """Label the boxes by position in `classes`, matched by name. A lone class needs no name."""
         if tuple(classes) == self.classes or len(classes) == len(self.classes) == 1:
             return replace(self, classes=tuple(classes))
-        places = np.array([find_class(name, classes) for name in self.classes])
+        labels = np.array([find_class(name, classes) for name in self.classes])
+
+        def renumbered(boxes: np.ndarray) -> np.ndarray:
+            return np.c_[boxes[:, :4], labels[boxes[:, 4].astype(int)]]
+
         items = [
-            replace(s, boxes=np.c_[s.boxes[:, :4], places[s.boxes[:, 4].astype(int)]])
-            for s in self.items
+            replace(s, boxes=renumbered(s.boxes), crowds=renumbered(s.crowds)) for s in self.items
         ]
         return Scenes(tuple(items), tuple(classes))
 
 
 def _parts(scenes: Scenes) -> NDArray[np.intp]:
-    """A fifth for each scene, at random but always the same. Duplicates share theirs."""
+    """Put each scene in one of five parts, at random but always the same. Duplicates share one."""
     first: dict[bytes, int] = {}
     groups = [first.setdefault(scene.content, len(first)) for scene in scenes.items]
     return np.random.default_rng(0).permutation(len(first))[groups] % FOLDS
 
 
 def hold_out_scenes(scenes: Scenes) -> tuple[Scenes, Scenes]:
-    """Four fifths, and the other."""
+    """Split the scenes into four fifths to train on and one to hold out."""
     held = _parts(scenes) == 1
     return scenes.take(~held), scenes.take(held)
 
 
 def fold(scenes: Scenes, number: int) -> tuple[Scenes, Scenes, Scenes]:
-    """40% to train on, 20% to test on, and 40% held out. Folds 0 to 4 differ."""
+    """Split into 40% to train on, 20% to test on, and 40% held out. Folds 0 to 4 differ."""
     parts = (_parts(scenes) - 2 * number) % FOLDS
     return scenes.take(parts < 2), scenes.take(parts == 2), scenes.take(parts > 2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 import jax
 import numpy as np
@@ -43,17 +44,21 @@ def _blocks(scenes: Scenes, progress: Progress) -> Iterator[tuple[np.ndarray, Ba
             done += len(rows)
 
 
-def _detections(model: Model, batch: Batch) -> Array:
-    output = model(batch.images)
-    require(output.boxes is not None, "This needs a detector, but the model is a classifier.")
-    own = Output(output.logits, (), output.boxes)
-    return jax.vmap(boxes.detections)(own, batch.extent)
+@cache  # one function for each limit, so that it compiles once
+def _detections(limit: int) -> Callable[[Model, Batch], Array]:
+    def detections(model: Model, batch: Batch) -> Array:
+        output = model(batch.images)
+        require(output.boxes is not None, "This needs a detector, but the model is a classifier.")
+        rows = Output(output.logits, (), output.boxes)
+        return jax.vmap(partial(boxes.detections, limit=limit))(rows, batch.extent)
+
+    return detections
 
 
 def detect(model: Model, scenes: Scenes, progress: Progress = silent) -> np.ndarray:
-    """[scenes, 100, 6]: corners, class and score, best first. Unused rows have a score of zero."""
-    run = runner(_detections, model)
-    found = np.zeros((len(scenes), boxes.MAX_DETECTIONS, 6), np.float32)
+    """[scenes, most_detections, 6]: corners, class and score, best first. Unused rows score 0."""
+    run = runner(_detections(scenes.most_detections), model)
+    found = np.zeros((len(scenes), scenes.most_detections, 6), np.float32)
     for rows, batch in _blocks(scenes, progress):
         found[rows] = run(replace(batch, labels=None, ids=None))
     return found

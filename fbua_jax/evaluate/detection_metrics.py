@@ -18,14 +18,17 @@ RESAMPLES = 400
 
 
 class Measures(NamedTuple):
-    """A row of figures is that of the images as they are, then of each resampling of them."""
+    """How well detections match the truth.
+
+    A row of figures is that of the images as they are, then of each resampling of them.
+    """
 
     ap50: np.ndarray  # [sizes, 1 + resamples]; NaN for a size with no ships
     ap: np.ndarray  # the same, averaged over IoU thresholds from 0.5 to 0.95
     curve: np.ndarray  # precision at IoU 0.5 and recalls 0, 0.01, …, 1
     found: np.ndarray  # [ships]: whether each is detected
     owners: np.ndarray  # [ships]: the image that it is in
-    claims: np.ndarray  # [images]: the number of detections
+    claims: np.ndarray  # [images]: the number of detections, less those on crowds
 
     def precision(self) -> Rate | None:
         return ratio(self._by_image(self.found), self.claims)
@@ -34,7 +37,7 @@ class Measures(NamedTuple):
         return ratio(self._by_image(self.found), self._by_image(np.ones_like(self.found)))
 
     def success(self, clean: "Measures") -> Rate | None:
-        """Of the ships found in the clean images, the share that is no longer found."""
+        """The share of the ships found in the clean images that is no longer found."""
         return ratio(self._by_image(clean.found & ~self.found), self._by_image(clean.found))
 
     def _by_image(self, ships: np.ndarray) -> np.ndarray:
@@ -56,7 +59,10 @@ def summarised(figures: np.ndarray, n: int) -> Rate | None:
 
 
 def ratio(hits: np.ndarray, totals: np.ndarray) -> Rate | None:
-    """Of counts by image. Resampling gives no width at 0 or 1, so Wilson's is the least."""
+    """The ratio of two counts by image, with an interval.
+
+    Resampling gives no width at 0 or 1, so the interval is at least Wilson's.
+    """
     weights = resamplings(len(hits))
     with np.errstate(invalid="ignore"):
         rate = summarised(weights @ hits / (weights @ totals), int(totals.sum()))
@@ -67,11 +73,19 @@ def ratio(hits: np.ndarray, totals: np.ndarray) -> Rate | None:
 
 
 def measure(truths: Sequence[np.ndarray], detections: Sequence[np.ndarray]) -> Measures:
-    """From each image's [ships, 5] and [detections, 6]: corners, class, and then the score."""
+    """Score detections against the truth, as pycocotools does, but with no cap on their number.
+
+    Args:
+        truths: For each image, what `Scene.truth` gives, or [ships, 5]: corners and class.
+        detections: For each image, [detections, 6]: corners, class and score, in the same pixels.
+    """
     with redirect_stdout(io.StringIO()):
-        scorer = COCOeval(_as_coco(truths), _as_coco(detections), "bbox")
-        scorer.params.catIds = sorted({*scorer.cocoGt.getCatIds(), *scorer.cocoDt.getCatIds()})
-        scorer.params.maxDets = scorer.params.maxDets[-1:]
+        scorer = COCOeval(
+            _as_coco(truths, "area", "iscrowd"), _as_coco(detections, "score"), "bbox"
+        )
+        # Class 0 is always listed, so that no array below is empty.
+        scorer.params.catIds = sorted({0, *scorer.cocoGt.getCatIds(), *scorer.cocoDt.getCatIds()})
+        scorer.params.maxDets = [max(map(len, detections))]
         scorer.evaluate()
         scorer.accumulate()
     precision = np.ma.masked_less(scorer.eval["precision"][..., 0], 0)  # [IoU, recall, class, size]
@@ -79,21 +93,27 @@ def measure(truths: Sequence[np.ndarray], detections: Sequence[np.ndarray]) -> M
     weights = resamplings(len(truths))
     figures = np.empty((len(SIZES), len(precision), len(weights)))
     for size in range(len(SIZES)):
-        by_class = np.ma.masked_invalid([_resampled(own, weights) for own in matches[:, size]])
-        figures[size] = by_class.mean(0).filled(np.nan) if len(matches) else np.nan
+        by_class = np.ma.masked_invalid([_resampled(row, weights) for row in matches[:, size]])
+        figures[size] = by_class.mean(0).filled(np.nan)
     figures[..., 0] = precision.mean((1, 2)).T.filled(np.nan)
     owners = np.repeat(range(len(truths)), list(map(len, truths)))
     found = np.zeros(len(owners), bool)
+    claims = np.array([(rows[:, 5] >= THRESHOLD).sum() for rows in detections])
     for image in filter(None, matches[:, 0].ravel()):
-        ships = image["dtMatches"][0, np.array(image["dtScores"]) >= THRESHOLD].astype(int)
-        found[ships[ships > 0] - 1] = True
-    claims = np.array([(own[:, 5] >= THRESHOLD).sum() for own in detections])
+        confident = np.array(image["dtScores"]) >= THRESHOLD
+        matched = image["dtMatches"][0, confident].astype(int)
+        found[matched[matched > 0] - 1] = True
+        claims[image["image_id"]] -= image["dtIgnore"][0, confident].sum()
+    ships = np.array([not box["iscrowd"] for box in scorer.cocoGt.dataset["annotations"]], bool)
     curve = precision[0, ..., 0].mean(1).filled(0)
-    return Measures(figures[:, 0], figures.mean(1), curve, found, owners, claims)
+    return Measures(figures[:, 0], figures.mean(1), curve, found[ships], owners[ships], claims)
 
 
-def _as_coco(images: Sequence[np.ndarray]) -> COCO:
-    """Built directly: `loadRes` raises on no detections, and an id of 0 would count as a miss."""
+def _as_coco(images: Sequence[np.ndarray], *columns: str) -> COCO:
+    """Build a COCO index of boxes. `columns` names those that may follow the corners and class.
+
+    Not by `loadRes`, which raises on no detections. Ids start at 1, as 0 would count as a miss.
+    """
     rows = [(image, row) for image, boxes in enumerate(images) for row in boxes.tolist()]
     coco = COCO()
     coco.dataset = {
@@ -107,9 +127,9 @@ def _as_coco(images: Sequence[np.ndarray]) -> COCO:
                 "bbox": [left, top, right - left, bottom - top],
                 "area": (right - left) * (bottom - top),
                 "iscrowd": 0,
-                "score": sum(score),
             }
-            for number, (image, (left, top, right, bottom, kind, *score)) in enumerate(rows, 1)
+            | dict(zip(columns, rest, strict=False))
+            for number, (image, (left, top, right, bottom, kind, *rest)) in enumerate(rows, 1)
         ],
     }
     coco.createIndex()
@@ -135,7 +155,10 @@ def _resampled(matches: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def _area(
     hit: np.ndarray, owners: np.ndarray, weights: np.ndarray, ships: np.ndarray
 ) -> np.ndarray:
-    """Precision matters only at hits, so the detections between two are counted together."""
+    """The area under the precision-recall curve, for each resampling.
+
+    Precision matters only at hits, so the detections between two are counted together.
+    """
     stretch, shape = np.cumsum(hit) - hit, (weights.shape[1], hit.sum() + 1)
     counts = sparse.coo_array((np.ones(len(hit)), (owners, stretch)), shape)
     claimed, right = np.cumsum(weights @ counts, 1)[:, :-1], np.cumsum(weights[:, owners[hit]], 1)
