@@ -69,6 +69,7 @@ def test_mistakes_get_a_message_and_lose_nothing(fbua, hardening, hardened, tmp_
     assert (hardened / "model.json").read_bytes() == card
 
 
+@pytest.mark.export
 def test_an_export_answers_as_jax_does_and_brings_its_classes_and_crop(
     fbua, shortcut_folder, tmp_path
 ):
