@@ -148,8 +148,8 @@ def test_plain_layers_allow_forward_mode_and_agree(tiny):
 def test_wrong_sizes_are_refused(tiny):
     with pytest.raises(InputError, match="16, 16, 1"):
         tiny(np.zeros((1, 20, 20, 1), np.float32))
-    with pytest.raises(InputError, match="88 to"):
-        models.create("aconvnet", KEY, size=64)
+    with pytest.raises(InputError, match="64 to 1024 px a side; got 40 × 64"):
+        models.create("alexnet", KEY, size=(40, 64))
 
 
 def test_saved_model_comes_back_whole(tiny, tmp_path):
@@ -163,7 +163,7 @@ def test_saved_model_comes_back_whole(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "Upgrade"),
+        ({"format": 3}, "Upgrade"),
         ({"classes": ["a", "b"]}, "another architecture"),
         ({"architecture": "os:abort"}, "--allow os:abort"),
         ({"preprocessing": 3}, "damaged"),

@@ -53,6 +53,6 @@ def test_the_papers_recipe_is_momentum_with_two_drops():
 
 def test_random_crops_are_windows_at_every_offset():
     images = np.arange(50.0).reshape(2, 5, 5, 1)
-    crops = random_crops(np.random.default_rng(0), images, np.ones(200, int), 3)
+    crops = random_crops(np.random.default_rng(0), images[np.ones(200, int)], 3)
     windows = {images[1, i : i + 3, j : j + 3].tobytes() for i in range(3) for j in range(3)}
     assert {crop.tobytes() for crop in crops} == windows

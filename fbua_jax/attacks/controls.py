@@ -44,13 +44,14 @@ def noise(name: str = "gaussian") -> PerImage:
     def perturb(key: PRNGKeyArray, model: Model, batch: Batch, eps: Any) -> Images:
         _, height, width, channels = batch.images.shape
         square = max(height, width), max(height, width), channels
-        drawn = jax.vmap(lambda own: _PATTERNS[name](own, square)[:height, :width])(batch.keys(key))
+        drawn = jax.vmap(lambda key: _PATTERNS[name](key, square)[:height, :width])(batch.keys(key))
         return batch.plus(drawn * eps / rms(drawn, batch))
 
     return perturb
 
 
 def _smooth_field(key: PRNGKeyArray, shape: Shape) -> Delta:
-    field = resize(jax.random.normal(key, (_COARSE_GRID, _COARSE_GRID, shape[-1])), shape[0])
+    height, width, channels = shape
+    field = resize(jax.random.normal(key, (_COARSE_GRID, _COARSE_GRID, channels)), (height, width))
     # Most pixels end at the budget, as an attack's do; a fainter field would be a weak control.
     return jnp.clip(2 * field / field.std(), -1, 1)

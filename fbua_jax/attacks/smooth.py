@@ -50,16 +50,19 @@ def smooth_uap(threat: Threat) -> Attack:
     def step(
         state: State, model: Models, batch: Batch, axis_name: str | None = None
     ) -> tuple[State, Info]:
-        runs, side = state.memory, len(state.delta)
+        runs = state.memory
         chips = runs.chips + total(jnp.tensordot(batch.weights, batch.images, 1), axis_name)
         wanted, stage = layout(chips), state.count // _STEPS_A_GRID
-        blur = jnp.stack([blurring(grid, side) for grid in _GRIDS]).take(stage, 0, mode="clip")
+        down, across = (
+            jnp.stack([blurring(grid, side) for grid in _GRIDS]).take(stage, 0, mode="clip")
+            for side in state.delta.shape[:2]
+        )
 
         def advance(run: tuple[Delta, Delta]) -> tuple[Delta, Delta, Array, Info]:
             delta, heading = run
             delta = jnp.where((state.count == 0) & (wanted != 0), state.eps * wanted, delta)
             judged, loss, gradient = _tried(model, delta, batch, axis_name)
-            slope, info = along_axes(gradient, blur, blur), Info(loss, gradient)
+            slope, info = along_axes(gradient, down, across), Info(loss, gradient)
             slope /= jnp.sqrt((slope**2).mean()) + 1e-30
             heading = _MOMENTUM * heading + (1 - _MOMENTUM) * (_PULL * wanted - slope)
             move = _RATE * state.eps * jnp.clip(2 * heading, -1, 1)
@@ -77,12 +80,15 @@ def smooth_uap(threat: Threat) -> Attack:
 
 def layout(chips: Delta) -> Delta:
     """From a sum of chips: −1 on their shadow, 1 on the ground, and 0 on the target."""
-    pixels = np.arange(len(chips))
-    blur = np.exp(-0.5 * ((pixels[:, None] - pixels) / (_SPECKLE * len(chips))) ** 2)
-    blur /= blur.sum(1, keepdims=True)
-    even = along_axes(chips, blur, blur)
-    ground = jnp.median(even)
+    even = along_axes(chips, _gaussian_blur(chips.shape[0]), _gaussian_blur(chips.shape[1]))
+    ground = jnp.median(even, (0, 1), keepdims=True)  # each channel has its own brightness
     return jnp.select([even < _SHADOW * ground, even > _TARGET * ground], [-1.0, 0.0], 1.0)
+
+
+def _gaussian_blur(side: int) -> np.ndarray:
+    pixels = np.arange(side)
+    weights = np.exp(-0.5 * ((pixels[:, None] - pixels) / (_SPECKLE * side)) ** 2)
+    return weights / weights.sum(1, keepdims=True)
 
 
 def _tried(

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,12 @@ def write_json(path: Path, content: Any) -> None:
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
+
+
+def fits_format_1(preprocessing: Mapping[str, Any]) -> bool:
+    """Whether the fields of a `Preprocessing.saved()` describe a square crop of grey chips."""
+    known = preprocessing.keys() <= {"crop", "scale", "mean", "std"}
+    return known and isinstance(preprocessing.get("crop", 0), int)
 
 
 def npz(**arrays: Any) -> bytes:

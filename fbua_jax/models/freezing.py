@@ -19,7 +19,9 @@ def freeze(model: Model) -> Model:
     network = network_of(model)
     if network.frozen:
         return model
-    variables = _frozen(network, model.micro_batch, model.variables)
+    variables = model.variables
+    if not network.prefrozen:
+        variables = _frozen(network, model.micro_batch, variables)
     return replace(model, variables=variables, apply=replace(network, frozen=True))
 
 
@@ -27,7 +29,7 @@ def freeze(model: Model) -> Model:
 def _frozen(network: Network, micro_batch: int, variables: Any) -> Any:
     params, statistics = _fold(variables["params"], variables.get("batch_stats", {}))
     variables = {**variables, "params": params, "batch_stats": statistics}
-    if network.torch or not network.tuned:
+    if not network.tuned:
         return variables
     # The pass only tells each layer the shape of its input. XLA drops its arithmetic.
     _, made = network.module.apply(

@@ -19,19 +19,38 @@ from fbua_jax.models.classifiers import CLASSIFIERS, SMALLEST_INPUT
 from fbua_jax.models.external.scores import one_line
 from fbua_jax.models.external.torch_bridge import TorchBridge
 from fbua_jax.models.yolo import YoloV3
-from fbua_jax.settings import CELL, MAX_SIZE, Preprocessing, check_scene_size
+from fbua_jax.settings import (
+    CELL,
+    MAX_SIZE,
+    Preprocessing,
+    Size,
+    as_size,
+    check_scene_size,
+    show_size,
+    sides,
+)
 
 BUILT_IN = {**CLASSIFIERS, "yolov3": YoloV3}
 _CACHED_PIXELS = 4 * 224**2  # of the images whose activations stay in cache, unless a module says
 _MOST_PIXELS = 16 * 224**2  # bounds memory, whatever a module asks for
-_TORCH_BATCH = 32  # each call copies the weights over
+_ACCELERATOR_BATCH = 256
 
 
 @dataclass(frozen=True)
 class Network:
+    """A Linen module, called as `module(x, mode)`, and how images are fed to it.
+
+    The module may have these attributes:
+        detects: It returns a whole `Output` with boxes, in place of logits.
+        micro_batch: How many images it runs at once, in place of a number that fits the cache.
+        one_device: Training must give it the whole batch on one device.
+        prefrozen: `freeze` has nothing to fold, and leaves its variables as they are.
+        fingerprint: A method that hashes what it computes, in place of a hash of its traced code.
+    """
+
     architecture: str
     module: nn.Module
-    size: int  # of the module's input; crops are enlarged to it
+    size: Size  # of the module's input; images are enlarged to it
     preprocessing: Preprocessing
     tuned: bool
     options: tuple[tuple[str, Any], ...] = ()  # what the module was given beside its classes
@@ -43,17 +62,29 @@ class Network:
 
     @property
     def detects(self) -> bool:
-        """A detector's module says so, and returns a whole `Output` in place of logits."""
         return getattr(self.module, "detects", False)
+
+    @property
+    def one_device(self) -> bool:
+        return getattr(self.module, "one_device", False)
+
+    @property
+    def prefrozen(self) -> bool:
+        return getattr(self.module, "prefrozen", False)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Height, width and channels of the module's input."""
+        return *sides(self.size), self.preprocessing.channels
 
     @property
     def torch(self) -> Any:
         """The `TorchHost` of a user's PyTorch module, if this is one."""
         return self.module.host if isinstance(self.module, TorchBridge) else None
 
-    def train(self, variables: Any, images: Images, **how: Any) -> tuple[Output, Any]:
+    def train(self, variables: Any, images: Images, **fields: Any) -> tuple[Output, Any]:
         """Run with batch statistics and dropout. Also returns the new running statistics."""
-        mode = Mode(train=True, tuned=self.tuned, **how)
+        mode = Mode(train=True, tuned=self.tuned, **fields)
         rngs = {"dropout": mode.keys[0]}  # for Linen's own Dropout, in a user's model
         answer, statistics = self.module.apply(
             variables, self._prepare(images), mode, rngs=rngs, mutable=["batch_stats"]
@@ -64,7 +95,7 @@ class Network:
         return self.module.init(key, self.blank(), Mode(tuned=False))
 
     def blank(self, n: int = 1) -> Images:
-        return jnp.zeros((n, self.size, self.size, 1))
+        return jnp.zeros((n, *self.shape))
 
     def shapes(self) -> Any:
         """The shapes of the unfolded variables."""
@@ -72,8 +103,8 @@ class Network:
 
     def fingerprint(self) -> str:
         """Changes when a user edits what the module computes."""
-        if self.torch:
-            return self.torch.fingerprint()
+        if hasattr(self.module, "fingerprint"):
+            return self.module.fingerprint()
         plain = replace(self, tuned=False)  # so that it outlasts changes to the tuned layers
 
         def everything(key: PRNGKeyArray, images: Images) -> Any:
@@ -83,28 +114,37 @@ class Network:
         return fingerprint(everything, jax.random.key(0), self.blank())
 
     def bind(self, variables: Any, classes: tuple[str, ...]) -> Model:
-        pixels = getattr(self.module, "cached_pixels", _CACHED_PIXELS)
-        cached = 2 ** math.floor(math.log2(max(pixels / self.size**2, 1)))
-        # A module with many weights asks for more images, among which to share their fetching.
-        least = min(getattr(self.module, "least_batch", 1), _MOST_PIXELS // self.size**2)
-        micro_batch = max(cached, least) if on_cpu() else 256
-        micro_batch = _TORCH_BATCH if self.torch else micro_batch
+        """The model that runs this network with these variables."""
+        micro_batch = getattr(self.module, "micro_batch", None) or self._fitting_batch()
         return Model(variables, self, classes, micro_batch)
 
+    def _fitting_batch(self) -> int:
+        """On a CPU, the images whose activations stay in cache."""
+        if not on_cpu():
+            return _ACCELERATOR_BATCH
+        area = math.prod(sides(self.size))
+        pixels = getattr(self.module, "cached_pixels", _CACHED_PIXELS)
+        cached = 2 ** math.floor(math.log2(max(pixels / area, 1)))
+        # A module with many weights asks for more images, among which to share their fetching.
+        return max(cached, min(getattr(self.module, "least_batch", 1), _MOST_PIXELS // area))
+
     def _prepare(self, images: Images) -> Images:
-        crop, mean, std = self.preprocessing.crop, self.preprocessing.mean, self.preprocessing.std
+        """Check the images' shape, then enlarge and normalise them."""
+        height, width, channels = shape = self.preprocessing.shape
         if self.detects:
             require(
-                images.shape[3:] == (1,) and not any(n % CELL for n in images.shape[1:3]),
-                f"A detector takes images [n, height, width, 1] whose sides are multiples of "
-                f"{CELL}; got {list(images.shape)}.",
+                images.shape[3:] == (channels,) and not any(n % CELL for n in images.shape[1:3]),
+                f"A detector takes images [n, height, width, {channels}] whose sides are "
+                f"multiples of {CELL}; got {list(images.shape)}.",
             )
-            return (images - mean) / std
-        require(
-            images.shape[1:] in {(crop, crop, 1), (self.size, self.size, 1)},
-            f"This model takes images of shape [n, {crop}, {crop}, 1]; got {list(images.shape)}.",
-        )
-        return (resize(images, self.size) - mean) / std
+        else:
+            require(
+                images.shape[1:] in {shape, self.shape},
+                f"This model takes images of shape [n, {height}, {width}, {channels}]; "
+                f"got {list(images.shape)}.",
+            )
+            images = resize(images, self.size)
+        return (images - self.preprocessing.mean) / self.preprocessing.std
 
 
 def _output(answer: Any, mode: Mode) -> Output:
@@ -115,23 +155,27 @@ def _output(answer: Any, mode: Mode) -> Output:
 def build(
     name: str,
     num_classes: int,
-    size: int,
+    size: Size,
     preprocessing: Preprocessing | None = None,
     tuned: bool | None = None,
     **options: Any,
 ) -> Network:
+    """The network of a built-in or a plug-in, whose module takes inputs of `size`."""
     smallest = SMALLEST_INPUT.get(name, 1)
     require(
-        smallest <= size <= MAX_SIZE,
-        f"{name} takes inputs of {smallest} to {MAX_SIZE} px; got {size}.",
+        all(smallest <= side <= MAX_SIZE for side in sides(size)),
+        f"{name} takes inputs of {smallest} to {MAX_SIZE} px a side; got {show_size(size)}. "
+        "--size enlarges or shrinks what the model is fed.",
     )
+    size = as_size(size, "--size")
     module = _module(name, num_classes, size, **options)
     preprocessing = preprocessing or Preprocessing(crop=size)
     tuned = on_cpu() if tuned is None else tuned
-    hashable = {key: tuple(own) if isinstance(own, list) else own for key, own in options.items()}
+    hashable = {key: tuple(x) if isinstance(x, list) else x for key, x in options.items()}
     network = Network(name, module, size, preprocessing, tuned, tuple(hashable.items()))
     if network.detects:
-        check_scene_size(size)
+        for side in sides(size):
+            check_scene_size(side)
     else:
         require(num_classes > 1, f"A classifier needs 2 classes or more; got {num_classes}.")
     return network
@@ -153,7 +197,7 @@ def bare_module(name: str, classes: int, **options: Any) -> Any:
         raise InputError(f"{name} failed: {type(error).__name__}: {one_line(error)}") from error
 
 
-def _module(name: str, classes: int, size: int, **options: Any) -> nn.Module:
+def _module(name: str, classes: int, size: Any, **options: Any) -> nn.Module:
     """A PyTorch module's options are `torch_mean` and `torch_std`, by channel."""
     normalisation = options.pop("torch_mean", ()), options.pop("torch_std", ())
     module = bare_module(name, classes, **options)
@@ -179,7 +223,7 @@ def create(
     name: str,
     key: PRNGKeyArray,
     num_classes: int = 10,
-    size: int = 88,
+    size: Size | None = None,
     *,
     preprocessing: Preprocessing | None = None,
     tuned: bool | None = None,
@@ -187,9 +231,12 @@ def create(
 ) -> Model:
     """A new, untrained model. `options`, such as YOLOv3's `width`, go to its module.
 
-    `name` is a built-in or `package.module:name`. Pass `tuned=False` for plain `lax` layers, which
-    are slow on a CPU but allow forward-mode differentiation.
+    `name` is a built-in or `package.module:name`. `preprocessing` describes its images, channels
+    included, and `size` is what they are enlarged to; either one sets the other, and with neither
+    they are grey and of 88 px. Pass `tuned=False` for plain `lax` layers, which are slow on a CPU
+    but allow forward-mode differentiation.
     """
+    size = (preprocessing or Preprocessing()).size if size is None else size
     network = build(name, num_classes, size, preprocessing, tuned, **options)
     return network.bind(_init(network, key), tuple(map(str, range(num_classes))))
 

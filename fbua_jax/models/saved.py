@@ -10,14 +10,15 @@ import jax
 import numpy as np
 
 from fbua_jax.core.checkpoints import load_tree, save_tree
-from fbua_jax.core.files import read_json, write_json
+from fbua_jax.core.files import fits_format_1, read_json, write_json
 from fbua_jax.core.types import Model
 from fbua_jax.errors import InputError, require, require_readable_format
+from fbua_jax.models.classifiers.aconvnet import PUBLISHED_SIZE
 from fbua_jax.models.freezing import freeze
 from fbua_jax.models.network import BUILT_IN, Network, build, network_of
-from fbua_jax.settings import Preprocessing
+from fbua_jax.settings import Preprocessing, Size, as_size
 
-FORMAT = 1
+FORMAT = 2  # the newest; a model that format 1 can describe is saved in that
 CARD = "model.json"
 
 
@@ -27,7 +28,7 @@ class Card:
 
     architecture: str
     classes: tuple[str, ...]
-    size: int
+    size: Size
     preprocessing: Preprocessing
     weights: str  # named by content, so replacing the card replaces the model in one step
     training: dict
@@ -58,7 +59,15 @@ def save(model: Model, folder: str | os.PathLike[str], training: dict | None = N
     save_tree(Path(folder, weights), model.variables)
     shape = model.classes, network.size, network.preprocessing
     card = Card(network.architecture, *shape, weights, training or {}, dict(network.options))
-    write_json(Path(folder, CARD), {"format": FORMAT, **asdict(card)})
+    fields = {**asdict(card), "preprocessing": network.preprocessing.saved()}
+    write_json(Path(folder, CARD), {"format": _oldest_format(card), **fields})
+
+
+def _oldest_format(card: Card) -> int:
+    """The first format that can describe the model, so that older releases open it if they can."""
+    if isinstance(card.size, tuple) or not fits_format_1(card.preprocessing.saved()):
+        return 2
+    return 2 if card.architecture == "aconvnet" and card.size < PUBLISHED_SIZE else 1
 
 
 def read_card(folder: str | os.PathLike[str]) -> Card:
@@ -69,6 +78,7 @@ def read_card(folder: str | os.PathLike[str]) -> Card:
         require_readable_format(fields.pop("format"), FORMAT, file)
         fields["classes"] = tuple(fields["classes"])
         fields["preprocessing"] = Preprocessing(**fields["preprocessing"])
+        fields["size"] = as_size(fields["size"], f"The size in {file}")
         fields["weights"] = Path(fields["weights"]).name
         return Card(**fields)
     except InputError:

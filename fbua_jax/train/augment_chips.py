@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fbua_jax.core.types import Batch
 from fbua_jax.data import Chips
 from fbua_jax.errors import require
-from fbua_jax.settings import Recipe
+from fbua_jax.settings import Preprocessing, Recipe, Size, sides
 
 Draw = Callable[[np.random.Generator, np.ndarray], Batch]  # from rows [steps, batch]
 
@@ -16,25 +16,40 @@ _GAIN = 1.5
 _OFFSET = 24 / 255
 
 
-def chip_batches(chips: Chips, crop: int, recipe: Recipe) -> Draw:
-    require(chips.images.shape[1] >= crop, f"The chips are smaller than the crop of {crop} px.")
-    chips = chips.cropped(min(crop + 2 * recipe.shift, chips.images.shape[1]))
+def chip_batches(chips: Chips, preprocessing: Preprocessing, recipe: Recipe) -> Draw:
+    """Draw batches of shifted chips. Only the rows drawn are read, so `chips` may be streamed."""
+    height, width, channels = preprocessing.shape
+    _, rows_given, columns_given, channels_given = chips.images.shape
+    require(
+        rows_given >= height and columns_given >= width and channels_given == channels,
+        f"The model trains on chips of shape [{height}, {width}, {channels}], or with a margin "
+        f"around that; got {list(chips.images.shape[1:])}. Read them as the model takes them.",
+    )
+    down = _centre(rows_given, height, recipe.shift)
+    across = _centre(columns_given, width, recipe.shift)
 
     def draw(rng: np.random.Generator, rows: np.ndarray) -> Batch:
-        images = random_crops(rng, chips.images, rows, crop)
+        framed = np.asarray(chips.images[rows.ravel()])[:, down][:, :, across]
+        images = random_crops(rng, framed, (height, width)).reshape(
+            *rows.shape, *preprocessing.shape
+        )
         images = random_brightness(rng, images) if recipe.brightness else images
         return Batch(images, chips.labels[rows])
 
     return draw
 
 
-def random_crops(
-    rng: np.random.Generator, images: np.ndarray, rows: np.ndarray, crop: int
-) -> np.ndarray:
-    """One square of side `crop` from each of `images[rows]`, anywhere within the image."""
-    windows = sliding_window_view(images[..., 0], (crop, crop), axis=(1, 2))
-    top, left = rng.integers(windows.shape[1], size=(2, *rows.shape))
-    return windows[rows, top, left, ..., None]
+def _centre(length: int, side: int, margin: int) -> np.ndarray:
+    """Along one axis, the central `side` pixels and a margin, reflected where the chip ends."""
+    first = (length - side) // 2
+    return np.pad(np.arange(length), margin, mode="reflect")[first : first + side + 2 * margin]
+
+
+def random_crops(rng: np.random.Generator, images: np.ndarray, size: Size) -> np.ndarray:
+    """One window of `size` from each image, anywhere within it."""
+    windows = sliding_window_view(images, sides(size), axis=(1, 2))
+    top, left = (rng.integers(offsets, size=len(images)) for offsets in windows.shape[1:3])
+    return np.moveaxis(windows[np.arange(len(images)), top, left], 1, -1)
 
 
 def random_brightness(rng: np.random.Generator, images: np.ndarray) -> np.ndarray:

@@ -45,12 +45,13 @@ class Defence(NamedTuple):
 
 def random_field(key: PRNGKeyArray, shape: Shape) -> Delta:
     """Within a budget of one: a mix of noise at several scales, mostly led by one or two."""
-    sides = *[min(grid, shape[0]) for grid in _GRIDS], shape[0]
-    ends = np.cumsum([len(sides), *np.square(sides)])
+    height, width, channels = shape
+    grids = *[(min(grid, height), min(grid, width)) for grid in _GRIDS], (height, width)
+    ends = np.cumsum([len(grids), *np.prod(grids, 1) * channels])
     # One draw, as each takes a second to compile.
     mix, *noises = jnp.split(jax.random.normal(key, (ends[-1],)), ends[:-1])
-    pairs = zip(noises, sides, strict=True)
-    layers = [resize(noise.reshape(side, side, 1), shape[0]) for noise, side in pairs]
+    pairs = zip(noises, grids, strict=True)
+    layers = [resize(noise.reshape(*grid, channels), (height, width)) for noise, grid in pairs]
     field = jnp.tensordot(jax.nn.softmax(2 * mix), jnp.stack(layers), 1)
     return jnp.clip(2 * field / jnp.sqrt((field**2).mean()), -1, 1)
 

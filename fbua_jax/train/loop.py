@@ -176,7 +176,7 @@ def train(
     """Train on random parts of `images`, going on from the last epoch kept in `checkpoints`."""
     network = network_of(model)
     require(not network.frozen, "A frozen model cannot be trained; load it with frozen=False.")
-    if network.torch and mesh().size > 1:  # its batch norm must see the whole batch
+    if network.one_device and mesh().size > 1:
         with jax.default_device(jax.local_devices()[0]):
             return train(model, images, recipe, seed, checkpoints, progress, hardening)
     draw = _augmentation(network, images, recipe)
@@ -210,8 +210,8 @@ def _defence(
     if hardening is None:
         return None, None
     require(not network.detects, "These defences are for classifiers; see `fbua ships`.")
-    defence, crop = DEFENCES[hardening.defence], network.preprocessing.crop
-    memory = defence.memory((crop, crop, 1))
+    defence = DEFENCES[hardening.defence]
+    memory = defence.memory(network.preprocessing.shape)
     return defence, Guard(np.float32(hardening.eps), np.float32(_RAMP * steps), memory)
 
 
@@ -219,5 +219,5 @@ def _augmentation(network: Network, images: Chips | Scenes, recipe: Recipe) -> D
     if network.detects and isinstance(images, Scenes) and isinstance(recipe, SceneRecipe):
         return scene_batches(images, recipe)
     if not network.detects and isinstance(images, Chips):
-        return chip_batches(images, network.preprocessing.crop, recipe)
+        return chip_batches(images, network.preprocessing, recipe)
     raise InputError("A classifier trains on Chips, and a detector on Scenes with a SceneRecipe.")

@@ -21,4 +21,4 @@ CLASSIFIERS = {
 }
 
 # Under these sizes the last feature map would be empty.
-SMALLEST_INPUT = dict.fromkeys(CLASSIFIERS, 32) | {"aconvnet": 88, "alexnet": 64}
+SMALLEST_INPUT = dict.fromkeys(CLASSIFIERS, 32) | {"aconvnet": 16, "alexnet": 64}

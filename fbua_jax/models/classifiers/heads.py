@@ -12,7 +12,7 @@ from fbua_jax.models.ops import product
 
 def is_small(images: Array) -> bool:
     """Whether the stock strides would shrink these images to a map under 3 × 3."""
-    return images.shape[1] < 192
+    return min(images.shape[1:3]) < 192
 
 
 class DenseHead(nn.Module):

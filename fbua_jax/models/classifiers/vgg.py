@@ -28,13 +28,13 @@ class VGG11(nn.Module):
         for _ in range(2):
             x = Conv(512, 3, bias=True)(x, mode)
         if not small:
-            x = _adaptive_average(halve(x, mode), 7)
+            x = halve(x, mode)
+            x = along_axes(x, _averaging(x.shape[1], 7), _averaging(x.shape[2], 7))
         return DenseHead(self.num_classes, 1024 if small else 4096)(x, mode)
 
 
-def _adaptive_average(x: Array, side: int) -> Array:
-    """Each of side × side cells is the mean of the pixels that it overlaps."""
-    length, cells, pixels = x.shape[1], np.arange(side)[:, None], np.arange(x.shape[1])
-    overlaps = (pixels >= cells * length // side) & (pixels * side < (cells + 1) * length)
-    shares = (overlaps / overlaps.sum(1, keepdims=True)).astype(x.dtype)
-    return along_axes(x, shares, shares)
+def _averaging(before: int, after: int) -> np.ndarray:
+    """[after, before]: along one axis, each cell is the mean of the pixels that it overlaps."""
+    cells, pixels = np.arange(after)[:, None], np.arange(before)
+    overlaps = (pixels >= cells * before // after) & (pixels * after < (cells + 1) * before)
+    return (overlaps / overlaps.sum(1, keepdims=True)).astype(np.float32)

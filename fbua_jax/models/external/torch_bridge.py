@@ -1,7 +1,7 @@
 """A PyTorch module inside a Linen one. Only scores, gradients and weights cross over."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -17,6 +17,13 @@ from fbua_jax.core.types import Mode
 class TorchBridge(nn.Module):
     num_classes: int
     host: Any  # a `TorchHost`, whose module needs PyTorch to import
+    micro_batch: ClassVar[int] = 32  # each call copies the weights over
+    one_device: ClassVar[bool] = True  # its batch norm must see the whole batch
+    prefrozen: ClassVar[bool] = True
+
+    @nn.nowrap
+    def fingerprint(self) -> str:
+        return self.host.fingerprint()
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
