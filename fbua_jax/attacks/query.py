@@ -1,27 +1,31 @@
-"""A universal perturbation from class scores alone.
+"""Search for the strongest universal perturbation with class scores alone.
 
 Gradients are estimated by evolution strategies (Ilyas et al., Black-box Adversarial Attacks with
 Limited Queries and Information, 2018), on coarse grids: few dimensions matter, so few queries do.
 """
 
-from collections.abc import Callable
+from functools import partial
 
-import jax
 import numpy as np
 
-from fbua_jax.attacks.controls import OFFSETS, control
-from fbua_jax.core.resizing import resize
+from fbua_jax.attacks.crafting import Crafted
+from fbua_jax.attacks.searching import Sample
+from fbua_jax.core.resizing import interpolation
 from fbua_jax.core.threat import Threat
 from fbua_jax.core.types import Progress, silent
+from fbua_jax.data import Chips
 from fbua_jax.errors import require
-from fbua_jax.evaluate.metrics import margins
+from fbua_jax.evaluate.classify import Predictor
+from fbua_jax.settings import Effort
 
+QUERIES: dict[Effort, int] = {"quick": 10_000, "standard": 50_000, "thorough": 200_000}
 _MIN_QUERIES = 1000
-_PAIRS = 64  # images a step; each is queried twice, along a direction of its own
-_DRAWS, _STARTS = 10, 4
+_PAIRS = 32  # chips a step; each is queried twice, along a direction of its own
+_FIELDS, _STARTS = 8, 4
 _STAGES = (6, 0.06), (12, 0.25), (24, 0.35)  # grid, and share of the queries; the first, a start
-_JUDGES = 0.005  # share of the queries that judging one candidate takes
+_SAMPLE, _JUDGES = 0.04, 0.005  # shares of the queries that find the chips, and judge one δ
 _PROBE, _FIRST_RATE, _LAST_RATE = 0.25, 0.25, 0.05  # shares of the budget
+_MOMENTUM = 0.8
 
 
 def check_queries(queries: int) -> None:
@@ -29,55 +33,73 @@ def check_queries(queries: int) -> None:
 
 
 def query_search(
-    predict: Callable[[np.ndarray], np.ndarray],
-    images: np.ndarray,
-    labels: np.ndarray,
+    predict: Predictor,
+    chips: Chips,
     threat: Threat,
-    queries: int,
+    effort: Effort = "standard",
     seed: int = 0,
     progress: Progress = silent,
-) -> tuple[np.ndarray, int, bool]:
-    """The perturbation, how many images were queried, and whether any answer showed a slope."""
-    check_queries(queries)
-    sloped = False
-    rng, side, used = np.random.default_rng(seed), images.shape[1], 0
-    judges = rng.permutation(len(images))[: min(int(_JUDGES * queries), 512)]
+    queries: int | None = None,
+) -> Crafted:
+    """Search for the universal perturbation that fools the most chips, without gradients.
 
-    def ask(rows: np.ndarray, deltas: np.ndarray) -> np.ndarray:
+    Args:
+        predict: Takes images and returns class scores.
+        chips: Training chips. A sample of those that the model gets right is used.
+        threat: The budget.
+        effort: Sets the number of queries, as in `QUERIES`.
+        seed: Of the sample, the starts and the directions.
+        progress: Told the queries used, and the most.
+        queries: The most images to ask about, in place of the effort's number.
+
+    Returns:
+        δ, with the number of images asked about as `steps`. `moved` is false if no answer showed
+        a slope, as when a model gives only labels.
+    """
+    queries = QUERIES[effort] if queries is None else queries
+    check_queries(queries)
+    rng, used, sloped = np.random.default_rng(seed), 0, False
+
+    def ask(images: np.ndarray) -> np.ndarray:
         nonlocal used
         progress(used, queries)
-        used += len(rows)
-        return margins(predict(np.clip(images[rows] + deltas, 0, 1)), labels[rows])
+        used += len(images)
+        return predict(images)
 
-    scale = np.abs(ask(judges, np.zeros(1, np.float32))).mean() + 1e-12
-
-    def merit(delta: np.ndarray) -> tuple[float, float]:
-        own = ask(judges, delta)
-        return (own < 0).mean(), -own.mean()
+    sample = Sample.draw(ask, chips, min(int(_SAMPLE * queries), 4096), rng)
+    height, width, channels = shape = sample.images.shape[1:]
+    if not threat.eps:
+        return Crafted(np.zeros(shape, np.float32), used, True, 0.0)
+    judges = min(int(_JUDGES * queries), 512)
+    merit = partial(sample.merit, ask, count=judges)
 
     def refine(delta: np.ndarray, grid: int, share: float) -> np.ndarray:
         nonlocal sloped
+        down, across = (interpolation(min(grid, side), side) for side in (height, width))
+
+        def enlarged(coarse: np.ndarray) -> np.ndarray:
+            return np.moveaxis(down @ coarse @ across.T, -3, -1)
+
         pairs = min(_PAIRS, int(share * queries) // 2)
-        heading = np.zeros((min(grid, side),) * 2 + (1,), np.float32)
+        velocity = np.zeros((channels, down.shape[1], across.shape[1]), np.float32)
         for rate in np.linspace(_FIRST_RATE, _LAST_RATE, int(share * queries) // (2 * pairs)):
-            rows = rng.integers(len(images), size=pairs)
-            coarse = rng.standard_normal((pairs, *heading.shape), np.float32)
-            probes = _PROBE * threat.eps * np.asarray(resize(coarse, side))
+            rows = rng.integers(len(sample.labels), size=pairs)
+            coarse = rng.standard_normal((pairs, *velocity.shape), np.float32)
+            probes = enlarged(_PROBE * threat.eps * coarse)
+            deltas = np.concatenate([delta + probes, delta - probes])
+            plus, minus = sample.margins(ask, np.tile(rows, 2), deltas).reshape(2, -1)
+            sloped = sloped or bool(((plus != minus) & (plus * minus > 0)).any())
             # A chip that is well fooled has no more to give, and one far from it little.
-            up, down = (np.tanh(ask(rows, delta + way * probes) / scale * 2) for way in (1, -1))
-            sloped = sloped or bool((up != down).any())
-            heading = 0.8 * heading + np.tensordot(down - up, coarse, 1)
-            move = resize(heading / (heading.std() + 1e-30), side)
+            gains = np.nan_to_num(np.tanh(2 * minus) - np.tanh(2 * plus))
+            velocity = _MOMENTUM * velocity + np.tensordot(np.float32(gains), coarse, 1)
+            move = enlarged(velocity / (np.sqrt((velocity**2).mean()) + 1e-30))
             delta = np.asarray(threat.project(delta + np.float32(rate * threat.eps) * move))
         return delta
 
-    names = [*OFFSETS, *["smooth"] * _DRAWS]
-    keys = jax.random.split(jax.random.key(seed), len(names))
-    drawn = [
-        control(name, key, images.shape[1:], threat) for name, key in zip(names, keys, strict=True)
-    ]
-    starts = sorted(map(np.asarray, drawn), key=merit, reverse=True)[:_STARTS]
+    starts = sorted(sample.starts(threat, seed, _FIELDS), key=merit, reverse=True)[:_STARTS]
     best = max([starts[0], *[refine(start, *_STAGES[0]) for start in starts]], key=merit)
     for stage in _STAGES[1:]:
         best = max(refine(best, *stage), best, key=merit)
-    return best, used, sloped
+    delta = sample.saveable(best, threat)
+    fooled = sample.fooled(ask, delta, judges)
+    return Crafted(delta, used, sloped, fooled)
