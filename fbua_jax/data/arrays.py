@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fbua_jax.data.dataset import MAX_BYTES
-from fbua_jax.data.files import few
+from fbua_jax.data.files import abridged
 from fbua_jax.data.folder_names import split_named
 from fbua_jax.data.listing import Listing, Row, listed, text
 from fbua_jax.errors import InputError, require
@@ -47,7 +47,7 @@ def list_arrays(file: Path, asked: Sequence[str] | None) -> Listing:
     if own_order is None:
         used = {row.name for rows in splits.values() for row in rows}
         own_order = sorted(used, key=int if all(map(str.isdecimal, used)) else str)
-    notes = [f"Left out the arrays {few(arrays)}."] if arrays else []
+    notes = [f"Left out the arrays {abridged(arrays)}."] if arrays else []
     return listed(file.stem, splits, own_order, asked, notes)
 
 

@@ -2,14 +2,29 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from fbua_jax.errors import InputError
 
-MAX_FILES = 1_000_000
+MAX_FILES = 2_000_000
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".pgm")
+_NUMBER = re.compile(r"\d+")
+_PHOENIX_SUFFIX = re.compile(r"\.\d{3}")
+
+
+class Root(Path):
+    """A data set's path that remembers its files, so that several readers list it only once."""
+
+    def with_segments(self, *segments: str | os.PathLike[str]) -> Path:  # type: ignore[override]
+        return Path(*segments)
+
+    @cached_property
+    def files(self) -> list[PurePosixPath]:
+        return list_files(Path(self))
 
 
 def is_image(file: PurePosixPath | Path) -> bool:
@@ -17,24 +32,30 @@ def is_image(file: PurePosixPath | Path) -> bool:
 
 
 def is_phoenix(file: PurePosixPath | Path) -> bool:
-    """MSTAR's raw chips have three digits for an extension."""
-    return re.fullmatch(r"\.\d{3}", file.suffix) is not None
+    """Whether this is named as a raw MSTAR chip, with three digits for an extension."""
+    return _PHOENIX_SUFFIX.fullmatch(file.suffix) is not None
 
 
-def root_of(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises on "~typo")
+def root_of(path: str | os.PathLike[str]) -> Root:
+    if isinstance(path, Root):
+        return path
+    return Root(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises on "~typo")
 
 
 def list_files(root: Path) -> list[PurePosixPath]:
-    """Every visible file under `root`, relative to it, with `chip_2` before `chip_10`."""
+    """List every visible file under `root`, relative to it, with `chip_2` before `chip_10`."""
+    if isinstance(root, Root):
+        return root.files
+    advice = (
+        "Give the folder that holds the class folders, or train/ and test/; "
+        "unpack an archive first."
+    )
     try:
-        if not root.is_dir():
-            problem = "is not a folder" if root.exists() else "does not exist"
-            raise InputError(
-                f"{root} {problem}. Give the folder that holds the class folders, or train/ and "
-                "test/; unpack an archive first."
-            )
-        files = list(islice(_walk(root, (), ()), MAX_FILES + 1))
+        if not stat.S_ISDIR(root.stat().st_mode):
+            raise InputError(f"{root} is not a folder. {advice}")
+        files = list(islice(_walk(root, "", ()), MAX_FILES + 1))
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise InputError(f"{error.filename} does not exist. {advice}") from error
     except OSError as error:
         raise InputError(f"Cannot list {root}: {error}. Check the permissions.") from error
     if len(files) > MAX_FILES:
@@ -42,24 +63,29 @@ def list_files(root: Path) -> list[PurePosixPath]:
     return files
 
 
-def _walk(folder: Path, parts: tuple[str, ...], above: tuple[Path, ...]) -> Iterator[PurePosixPath]:
+def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[PurePosixPath]:
     if (real := folder.resolve()) in above:  # a link back up the tree
         return
-    for entry in sorted(folder.iterdir(), key=_natural_order):
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=_natural_order)
+    for entry in entries:
         if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
             continue
+        # Unlike Path.is_dir, this raises where it has no permission to look.
         if entry.is_dir():
-            yield from _walk(entry, (*parts, entry.name), (*above, real))
+            yield from _walk(Path(entry), f"{prefix}{entry.name}/", (*above, real))
+        elif "." not in entry.name and entry.is_symlink() and not entry.is_file():
+            raise InputError(f"{entry.path} links to a folder that is gone. Mend or remove it.")
         else:
-            yield PurePosixPath(*parts, entry.name)
+            yield PurePosixPath(prefix + entry.name)
 
 
-def _natural_order(entry: Path) -> tuple[str, str]:
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), entry.name), entry.name
+def _natural_order(entry: os.DirEntry[str]) -> tuple[str, str]:
+    return _NUMBER.sub(lambda number: number[0].zfill(20), entry.name), entry.name
 
 
-def few(items: Iterable[object], limit: int = 10) -> str:
-    """The first few distinct items, for a message."""
+def abridged(items: Iterable[object], limit: int = 10) -> str:
+    """Join the first `limit` distinct items for a message, and count the rest."""
     names = list(dict.fromkeys(map(str, items)))
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join("the top folder" if name == "." else name for name in names[:limit]) + rest

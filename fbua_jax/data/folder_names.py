@@ -23,8 +23,8 @@ _T72_VARIANT = re.compile(r"a(04|05|07|10|32|62|63|64)")
 
 
 @dataclass(frozen=True)
-class Place:
-    """Chips with equal places are kept or left out together."""
+class Group:
+    """Chips that share a folder, a class and a split, and so are kept or left out together."""
 
     folder: PurePosixPath
     name: str = ""
@@ -47,49 +47,49 @@ def split_named(part: str) -> str:
     return str(found.lastgroup) if found else ""
 
 
-def locate(root: Path, file: PurePosixPath) -> Place:
-    place = _parse(file.parent)
-    if not place.split and (elevation := _SAMPLE_ELEVATION.search(file.name)):
+def locate(root: Path, file: PurePosixPath) -> Group:
+    group = _parse(file.parent)
+    if not group.split and (elevation := _SAMPLE_ELEVATION.search(file.name)):
         return replace(
-            place, split="test" if int(elevation[1]) == 17 else "train", split_folder=SAMPLE
+            group, split="test" if int(elevation[1]) == 17 else "train", split_folder=SAMPLE
         )
     if not is_phoenix(file):
-        return place
+        return group
     header = phoenix.read_header(root / file)
     key = class_key(header.target)
-    name = place.name if class_key(place.name) == key else MSTAR_CLASSES.get(key, header.target)
+    name = group.name if class_key(group.name) == key else MSTAR_CLASSES.get(key, header.target)
     return replace(
-        place, name=name, serial=header.serial, depression=header.depression, wrappers=()
+        group, name=name, serial=header.serial, depression=header.depression, wrappers=()
     )
 
 
 @lru_cache(maxsize=64)
-def _parse(folder: PurePosixPath) -> Place:
-    place = Place(folder)
+def _parse(folder: PurePosixPath) -> Group:
+    group = Group(folder)
     for depth, part in enumerate(folder.parts, start=1):
         word = _word(part)
         bare, serial = split_serial(part)
         # In train/test/x.png or train/scene1/x.png, only the last folder can be the class.
-        must_be_class = depth == len(folder.parts) and not place.name
-        if (split := split_named(part)) and not (must_be_class and place.split):
-            place = replace(place, split=split, split_folder=word)
+        must_be_class = depth == len(folder.parts) and not group.name
+        if (split := split_named(part)) and not (must_be_class and group.split):
+            group = replace(group, split=split, split_folder=word)
         elif depression := _DEPRESSION.fullmatch(word):
             # What lies above is the name of a release, unless it is the class (T72/17_DEG/).
-            is_class = depth == len(folder.parts) or class_key(place.name) in MSTAR_CLASSES
-            name = place.name if is_class else ""
-            place = replace(place, depression=int(depression[1]), name=name, wrappers=())
+            is_class = depth == len(folder.parts) or class_key(group.name) in MSTAR_CLASSES
+            name = group.name if is_class else ""
+            group = replace(group, depression=int(depression[1]), name=name, wrappers=())
         elif _COLLECTION.fullmatch(word) and not must_be_class:
             continue
-        elif place.name and not bare:
-            place = replace(place, serial=serial)
-        elif place.depression and not place.name and _T72_VARIANT.fullmatch(word):
-            place = replace(place, name="T72", serial=word)
-        elif _is_serial_of(place.name, word):
-            place = replace(place, serial=word)
+        elif group.name and not bare:
+            group = replace(group, serial=serial)
+        elif group.depression and not group.name and _T72_VARIANT.fullmatch(word):
+            group = replace(group, name="T72", serial=word)
+        elif _is_serial_of(group.name, word):
+            group = replace(group, serial=word)
         else:
-            wrappers = (*place.wrappers, place.name) if place.name else ()
-            place = replace(place, name=part, serial=serial, wrappers=wrappers)
-    return place
+            wrappers = (*group.wrappers, group.name) if group.name else ()
+            group = replace(group, name=part, serial=serial, wrappers=wrappers)
+    return group
 
 
 def _is_serial_of(name: str, word: str) -> bool:

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from fbua_jax.data.detection import holds_boxes
-from fbua_jax.data.files import IMAGE_SUFFIXES, few, is_image, is_phoenix, list_files
-from fbua_jax.data.folder_names import SAMPLE, Place, locate
+from fbua_jax.data.files import IMAGE_SUFFIXES, abridged, is_image, is_phoenix, list_files
+from fbua_jax.data.folder_names import SAMPLE, Group, locate
 from fbua_jax.data.listing import SPLITS, Entry, Listing
 from fbua_jax.data.names import MSTAR_CLASSES, STANDARD_SERIALS, class_key, find_class
 from fbua_jax.data.pixels import read_pixels
@@ -32,77 +32,77 @@ def survey(root: Path, classes: Sequence[str] | None, condition: Condition) -> L
 
     def leave_out(
         reason: str,
-        unwanted: Callable[[Place], object],
-        describe: Callable[[Place], object] = lambda place: place.folder,
+        unwanted: Callable[[Group], object],
+        describe: Callable[[Group], object] = lambda group: group.folder,
     ) -> None:
-        gone = {place: chips.pop(place) for place in list(chips) if unwanted(place)}
+        gone = {group: chips.pop(group) for group in list(chips) if unwanted(group)}
         if gone:
             count = sum(map(len, gone.values()))
-            notes.append(f"Left out {count:,} {reason}: {few(map(describe, gone))}.")
+            notes.append(f"Left out {count:,} {reason}: {abridged(map(describe, gone))}.")
         if not chips:
             raise InputError(f"{root} has no chips to read. {' '.join([*notes, EXPECTED])}")
 
-    leave_out("outside any class folder", lambda place: not place.name)
+    leave_out("outside any class folder", lambda group: not group.name)
     if "all" not in asked and not all(map(_in_all_folder, chips)):
         leave_out("in ALL, which repeats the other folders", _in_all_folder)
     if "slicy" not in asked:
-        leave_out("of SLICY, a calibration object", lambda place: class_key(place.name) == "slicy")
+        leave_out("of SLICY, a calibration object", lambda group: class_key(group.name) == "slicy")
 
     tested_at = _TEST_DEPRESSION[condition]
     split_of = _assign_splits(root, chips, tested_at, notes)
     leave_out(
         f"at depressions other than 17° and {tested_at}°",
-        lambda place: place.depression is not None and not split_of[place],
-        lambda place: f"{place.depression}_DEG",
+        lambda group: group.depression is not None and not split_of[group],
+        lambda group: f"{group.depression}_DEG",
     )
-    leave_out("outside any split", lambda place: not split_of[place])
+    leave_out("outside any split", lambda group: not split_of[group])
     _refuse_ambiguity(root, chips, split_of)
 
     variants = _variants(chips, split_of, notes)
     if condition == "version":
-        variants = {place for place in variants if split_of[place] != "test"}
+        variants = {group for group in variants if split_of[group] != "test"}
         leave_out(
             "test chips of the vehicles trained on",
-            lambda place: split_of[place] == "test" and not _is_variant(place),
-            lambda place: place.name,
+            lambda group: split_of[group] == "test" and not _is_variant(group),
+            lambda group: group.name,
         )
     leave_out(
         "with serial numbers other than BMP2's 9563 and T72's 132",
-        lambda place: place in variants,
+        lambda group: group in variants,
         _vehicle,
     )
     require(
         condition == "standard"
         or any(
-            split_of[p] == "test" and (p.depression == tested_at or condition == "version")
-            for p in chips
+            split_of[g] == "test" and (g.depression == tested_at or condition == "version")
+            for g in chips
         ),
         f"{root} has no test chips for --condition {condition}. It needs the trees of MSTAR's "
         "releases, which name depressions and serial numbers.",
     )
     names = _name_classes(chips, split_of, classes, notes)
     if classes is not None:
-        leave_out("not in --classes", lambda p: class_key(p.name) not in asked, lambda p: p.name)
+        leave_out("not in --classes", lambda g: class_key(g.name) not in asked, lambda g: g.name)
 
-    label_of = {place: find_class(place.name, names) for place in chips}
+    label_of = {group: find_class(group.name, names) for group in chips}
     splits: dict[str, list[Entry]] = {split: [] for split in SPLITS}
-    for place in sorted(chips, key=label_of.__getitem__):
-        splits[split_of[place]] += [
-            Entry(str(file), label_of[place], str(root / file), partial(read_pixels, root / file))
-            for file in chips[place]
+    for group in sorted(chips, key=label_of.__getitem__):
+        splits[split_of[group]] += [
+            Entry(str(file), label_of[group], str(root / file), partial(read_pixels, root / file))
+            for file in chips[group]
         ]
     splits = {split: rows for split, rows in splits.items() if rows}
     for split, rows in splits.items():
         if absent := set(range(len(names))) - {entry.label for entry in rows}:
-            notes.append(f"The {split} split has no {few(names[i] for i in sorted(absent))}.")
+            notes.append(f"The {split} split has no {abridged(names[i] for i in sorted(absent))}.")
     name = root.resolve().name + ("" if condition == "standard" else f" ({condition})")
     return Listing(name, names, splits, tuple(notes))
 
 
 def _group_chips(
     root: Path, files: list[PurePosixPath]
-) -> tuple[dict[Place, list[PurePosixPath]], list[str]]:
-    """The chip files by place, and notes on the other files."""
+) -> tuple[dict[Group, list[PurePosixPath]], list[str]]:
+    """The chip files by group, and notes on the other files."""
     raw = {file.with_suffix("") for file in files if is_phoenix(file)}
     chips = defaultdict(list)
     others = defaultdict(list)
@@ -113,42 +113,46 @@ def _group_chips(
             chips[locate(root, file)].append(file)
         elif file.suffix.lower() not in IGNORED_SUFFIXES:
             others[f"not {', '.join(IMAGE_SUFFIXES)} or raw MSTAR"].append(file)
-    notes = [f"Left out {len(gone):,} that are {why}: {few(gone)}." for why, gone in others.items()]
+    notes = [
+        f"Left out {len(gone):,} that are {why}: {abridged(gone)}." for why, gone in others.items()
+    ]
     return dict(chips), notes
 
 
-def _refuse_both_halves(root: Path, places: Collection[Place]) -> None:
+def _refuse_both_halves(root: Path, groups: Collection[Group]) -> None:
     """SAMPLE holds measured and synthetic chips, each in two scalings."""
-    halves = sorted({place.folder.parent for place in places if place.split_folder == SAMPLE})
-    require(len(halves) < 2, f"{root} holds several parts of SAMPLE. Give one of: {few(halves)}.")
+    halves = sorted({group.folder.parent for group in groups if group.split_folder == SAMPLE})
+    require(
+        len(halves) < 2, f"{root} holds several parts of SAMPLE. Give one of: {abridged(halves)}."
+    )
 
 
-def _in_all_folder(place: Place) -> bool:
-    return "all" in map(str.casefold, place.folder.parts)
+def _in_all_folder(group: Group) -> bool:
+    return "all" in map(str.casefold, group.folder.parts)
 
 
 def _assign_splits(
-    root: Path, places: Collection[Place], tested_at: int, notes: list[str]
-) -> dict[Place, str]:
-    """Each place's split, or "" for none. A split's folder outranks the depression."""
+    root: Path, groups: Collection[Group], tested_at: int, notes: list[str]
+) -> dict[Group, str]:
+    """Each group's split, or "" for none. A split's folder outranks the depression."""
     by_depression: dict[int | None, str] = {17: "train", tested_at: "test"}
-    split_of = {p: p.split or by_depression.get(p.depression, "") for p in places}
+    split_of = {g: g.split or by_depression.get(g.depression, "") for g in groups}
     if tested_at != _TEST_DEPRESSION["standard"]:  # a release's own TEST/ holds chips at 15°
         return {
-            p: s if s == "train" or p.depression == tested_at else "" for p, s in split_of.items()
+            g: s if s == "train" or g.depression == tested_at else "" for g, s in split_of.items()
         }
     found = set(split_of.values()) - {""}
-    if not found and len({place.depression for place in places}) == 1:
-        return dict.fromkeys(places, "all")
+    if not found and len({group.depression for group in groups}) == 1:
+        return dict.fromkeys(groups, "all")
     if "test" not in found and "val" in found:
-        return {place: split.replace("val", "test") for place, split in split_of.items()}
-    strays = [place for place in places if not split_of[place] and place.depression is None]
+        return {group: split.replace("val", "test") for group, split in split_of.items()}
+    strays = [group for group in groups if not split_of[group] and group.depression is None]
     if found == {"train"} and strays:
-        folders = {place.folder.parent for place in strays}
-        depths = {len(place.folder.parts) for place in places}
+        folders = {group.folder.parent for group in strays}
+        depths = {len(group.folder.parts) for group in groups}
         if len(folders) > 1 or len(depths) > 1:
             raise InputError(
-                f"Cannot tell which of {few(place.folder for place in strays)} in {root} is "
+                f"Cannot tell which of {abridged(group.folder for group in strays)} in {root} is "
                 "held out from training. Put the held-out class folders in test/."
             )
         notes.append(f"Read {folders.pop()} as the test split.")
@@ -157,45 +161,49 @@ def _assign_splits(
 
 
 def _variants(
-    places: Collection[Place], split_of: dict[Place, str], notes: list[str]
-) -> set[Place]:
+    groups: Collection[Group], split_of: dict[Group, str], notes: list[str]
+) -> set[Group]:
     """The vehicles that the standard condition omits, in splits that hold the standard one."""
-    present = {(split_of[place], class_key(place.name), place.serial) for place in places}
+    present = {(split_of[group], class_key(group.name), group.serial) for group in groups}
     variants, stand_ins = set(), []
-    for place in places:
-        key = class_key(place.name)
-        if _is_variant(place):
-            if (split_of[place], key, STANDARD_SERIALS[key]) in present:
-                variants.add(place)
+    for group in groups:
+        key = class_key(group.name)
+        if _is_variant(group):
+            if (split_of[group], key, STANDARD_SERIALS[key]) in present:
+                variants.add(group)
             else:
-                stand_ins.append(place)
+                stand_ins.append(group)
     if stand_ins:
-        notes.append(f"Kept for want of the standard vehicle: {few(map(_vehicle, stand_ins))}.")
+        notes.append(
+            f"Kept for want of the standard vehicle: {abridged(map(_vehicle, stand_ins))}."
+        )
     return variants
 
 
-def _is_variant(place: Place) -> bool:
-    return place.serial not in ("", STANDARD_SERIALS.get(class_key(place.name), place.serial))
+def _is_variant(group: Group) -> bool:
+    return group.serial not in ("", STANDARD_SERIALS.get(class_key(group.name), group.serial))
 
 
-def _vehicle(place: Place) -> str:
-    return f"{MSTAR_CLASSES[class_key(place.name)]} SN_{place.serial.upper()}"
+def _vehicle(group: Group) -> str:
+    return f"{MSTAR_CLASSES[class_key(group.name)]} SN_{group.serial.upper()}"
 
 
 def _name_classes(
-    places: Collection[Place],
-    split_of: dict[Place, str],
+    groups: Collection[Group],
+    split_of: dict[Group, str],
     asked: Sequence[str] | None,
     notes: list[str],
 ) -> tuple[str, ...]:
     """The classes in the order of their labels."""
     # Where spellings differ, the training split's comes last and wins.
-    ordered = sorted(places, key=lambda p: (SPLITS.index(split_of[p]), p.name), reverse=True)
-    spelling = {class_key(place.name): place.name for place in ordered}
+    ordered = sorted(groups, key=lambda g: (SPLITS.index(split_of[g]), g.name), reverse=True)
+    spelling = {class_key(group.name): group.name for group in ordered}
     found = sorted(spelling.values())
     if asked is None:
         if all(map(str.isdecimal, found)) and found != sorted(found, key=int):
-            notes.append(f"Classes are sorted as text ({few(found)}); --classes sets the order.")
+            notes.append(
+                f"Classes are sorted as text ({abridged(found)}); --classes sets the order."
+            )
         return tuple(found)
     keys = set(map(class_key, asked))
     if not asked or len(keys) < len(asked):
@@ -207,22 +215,22 @@ def _name_classes(
     return tuple(asked)
 
 
-def _refuse_ambiguity(root: Path, places: Collection[Place], split_of: dict[Place, str]) -> None:
+def _refuse_ambiguity(root: Path, groups: Collection[Group], split_of: dict[Group, str]) -> None:
     """Refuse to merge folders that may be different things."""
-    seen: dict[tuple[object, ...], tuple[object, Place]] = {}
-    for place in places:
-        split = split_of[place]
-        spelling = ("class", place.folder.parent, class_key(place.name), place.serial)
+    seen: dict[tuple[object, ...], tuple[object, Group]] = {}
+    for group in groups:
+        split = split_of[group]
+        spelling = ("class", group.folder.parent, class_key(group.name), group.serial)
         for question, answer, doubt in (
-            (("level", split), place.wrappers, "which level of folders names the class"),
-            (("split", split), place.split_folder, f"which is the {split} split"),
-            (spelling, place.name, "whether these are one class"),
+            (("level", split), group.wrappers, "which level of folders names the class"),
+            (("split", split), group.split_folder, f"which is the {split} split"),
+            (spelling, group.name, "whether these are one class"),
         ):
             if answer == "":
                 continue
-            first_answer, first = seen.setdefault(question, (answer, place))
+            first_answer, first = seen.setdefault(question, (answer, group))
             if answer != first_answer:
                 raise InputError(
-                    f"{root} holds both {first.folder} and {place.folder}, so it is unclear "
+                    f"{root} holds both {first.folder} and {group.folder}, so it is unclear "
                     f"{doubt}. {EXPECTED} Rearrange the folders, or give a subfolder."
                 )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fbua_jax.data.files import few
+from fbua_jax.data.files import abridged
 from fbua_jax.data.names import class_key, find_class
 from fbua_jax.data.pixels import Decoded, to_pixels
 from fbua_jax.errors import require
@@ -59,11 +59,11 @@ def listed(
     classes = tuple(asked or own)
     require(
         len(set(map(class_key, classes))) == len(classes),
-        f"Each class must be named once; got {few(classes)}.",
+        f"Each class must be named once; got {abridged(classes)}.",
     )
     label_of = {own[find_class(wanted, own)]: label for label, wanted in enumerate(classes)}
     if others := [other for other in own if other not in label_of]:
-        notes = [*notes, f"Left out classes not in --classes: {few(others)}."]
+        notes = [*notes, f"Left out classes not in --classes: {abridged(others)}."]
 
     def entry(row: Row) -> Entry:
         origin = f"{row.id} of {name}"

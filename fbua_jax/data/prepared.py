@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fbua_jax.data.dataset import MAX_BYTES
-from fbua_jax.data.files import MAX_FILES, few
+from fbua_jax.data.files import MAX_FILES, abridged
 from fbua_jax.data.folder_names import split_named
 from fbua_jax.data.listing import Listing, Row, listed, standard_splits, text
 from fbua_jax.errors import InputError, require
@@ -53,7 +53,9 @@ def records(spec: str) -> tuple[dict[str, list[dict]], list[str]]:
             rows = [{"id": f"{own}/{i}"} | source[i] for i in range(len(source))]
             splits[split] = sorted(rows, key=lambda row: row.get("position", 0))
     left_out = [own for own, split in names.items() if not split]
-    return standard_splits(splits), [f"Left out the splits {few(left_out)}."] if left_out else []
+    return standard_splits(splits), [
+        f"Left out the splits {abridged(left_out)}."
+    ] if left_out else []
 
 
 def list_prepared(spec: str, asked: Sequence[str] | None) -> Listing:
@@ -63,7 +65,7 @@ def list_prepared(spec: str, asked: Sequence[str] | None) -> Listing:
         len(keys) == 2
         and all(isinstance(key, str) and key in info.features for key in keys)
         and hasattr(info.features[keys[1]], "names"),
-        f"{spec} is not an image classification set: it has {few(info.features)}.",
+        f"{spec} is not an image classification set: it has {abridged(info.features)}.",
     )
     (image, label), (splits, notes) = keys, records(spec)
     names = info.features[label].names

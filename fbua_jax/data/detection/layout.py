@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fbua_jax.data.detection import labels as formats
 from fbua_jax.data.detection.labels import Labels
 from fbua_jax.data.detection.paths import listed_splits, meaning
-from fbua_jax.data.files import IMAGE_SUFFIXES, few, is_image
+from fbua_jax.data.files import IMAGE_SUFFIXES, abridged, is_image
 from fbua_jax.data.listing import standard_splits
 from fbua_jax.data.names import class_key
 from fbua_jax.data.pixels import Decoded, read_pixels
@@ -49,7 +49,7 @@ def survey(root: Path, files: Sequence[File]) -> tuple[dict[str, list[Entry]], l
 
     def leave_out(reason: str, unwanted: Callable[[File], object]) -> None:
         if gone := [file for file in found if unwanted(file)]:
-            notes.append(f"Left out {len(gone):,} {reason}: {few(f.parent for f in gone)}.")
+            notes.append(f"Left out {len(gone):,} {reason}: {abridged(f.parent for f in gone)}.")
         for file in gone:
             del found[file]
 
@@ -65,12 +65,12 @@ def survey(root: Path, files: Sequence[File]) -> tuple[dict[str, list[Entry]], l
     repeats = set(_repeats(root, {file: split_of[file] for file in found}))
     require(
         2 * len(repeats) < len(found),
-        f"{root} holds its images again in {few(sorted(f.parent for f in repeats))}, as a release "
-        "with several styles of label does. Give a subfolder.",
+        f"{root} holds its images again in {abridged(sorted(f.parent for f in repeats))}, as a "
+        "release with several styles of label does. Give a subfolder.",
     )
     leave_out("that repeat an image of their split", repeats.__contains__)
     if bare := [file for file, label in found.items() if not label]:
-        notes.append(f"Read {len(bare):,} with no label file as having no ships: {few(bare)}.")
+        notes.append(f"Read {len(bare):,} with no label file as having no ships: {abridged(bare)}.")
     splits = defaultdict(list)
     for file, label in found.items():
         labels = label.read() if label else Labels()
@@ -107,7 +107,9 @@ def _best_format(
     if others := [other for other in found if other != kind and found[other].keys() & stems]:
         notes.append(f"Read the {kind} labels, and not the {' or '.join(others)} ones.")
     if orphans := sorted(found[kind].keys() - stems):
-        notes.append(f"Left out the labels of {len(orphans):,} missing images: {few(orphans)}.")
+        notes.append(
+            f"Left out the labels of {len(orphans):,} missing images: {abridged(orphans)}."
+        )
     return kind, found[kind]
 
 
@@ -123,7 +125,7 @@ def _class_names(root: Path, files: Sequence[File]) -> dict[int, str]:
     distinct = {tuple(map(class_key, own.values())): file for file, own in lists.items() if own}
     require(
         len(distinct) < 2,
-        f"{root} holds class lists that differ: {few(distinct.values())}. Keep one.",
+        f"{root} holds class lists that differ: {abridged(distinct.values())}. Keep one.",
     )
     return next((lists[file] for file in distinct.values()), {})
 
@@ -142,7 +144,7 @@ def _nearest(root: Path, image: File, labels: Sequence[_Label], alike: set[str])
     tied = [label for label in usable if _distance(image, label) == best]
     if tied[1:] and len({tuple(box[:2] for box in label.read().boxes) for label in tied}) > 1:
         raise InputError(
-            f"{root / image} has different labels in {few(label.place for label in tied)}. "
+            f"{root / image} has different labels in {abridged(label.place for label in tied)}. "
             "Keep one, or give a subfolder."
         )
     return tied[0] if tied else None

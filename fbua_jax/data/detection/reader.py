@@ -12,7 +12,7 @@ from fbua_jax.data.dataset import MAX_BYTES, Dataset, assemble
 from fbua_jax.data.detection.labels import Box, Labels
 from fbua_jax.data.detection.layout import Entry, survey
 from fbua_jax.data.detection.paths import holds_boxes
-from fbua_jax.data.files import few, list_files, root_of
+from fbua_jax.data.files import abridged, list_files, root_of
 from fbua_jax.data.listing import text
 from fbua_jax.data.names import class_key, find_class
 from fbua_jax.data.pixels import check_scale, to_pixels
@@ -64,10 +64,10 @@ def read_scenes(
     # Public sets hold a few wrong sizes; where most are wrong, the images have been rescaled.
     require(
         2 * len(resized) <= len(every),
-        f"The labels in {root} were drawn on images of another size: {few(resized, 3)}. "
+        f"The labels in {root} were drawn on images of another size: {abridged(resized, 3)}. "
         "Use the original images, or rescale the labels too.",
     )
-    notes += [f"The labels state another size for {few(resized)}."] if resized else []
+    notes += [f"The labels state another size for {abridged(resized)}."] if resized else []
     name = str(path) if is_prepared else root.resolve().name
     return assemble(name, splits, notes, remarks, lambda s: [scene.content for scene in s.items])
 
@@ -105,7 +105,7 @@ def _classes(
     keys = [class_key(found[find_class(name, found)]) for name in names]
     require(len(set(keys)) == len(keys), f"--classes must name each class once; got {asked}.")
     if others := [name for name in counts if class_key(name) not in keys]:
-        notes.append(f"Left out the boxes of classes not in --classes: {few(others)}.")
+        notes.append(f"Left out the boxes of classes not in --classes: {abridged(others)}.")
     return names, {n: keys.index(class_key(n)) for n in counts if n not in others}
 
 
