@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from fbua_jax import data, simulate
+from fbua_jax.data.prepared import require_array_record
 from fbua_jax.errors import require
 
 Examples = Iterator[tuple[int, dict[str, Any]]]
@@ -18,16 +19,16 @@ _SIDE = 128  # MSTAR's smallest chips
 _SPLITS = {"all": "train", "val": "validation"}  # TFDS reserves `all`
 
 
-def _features(**own: Any) -> Any:
+def _features(**fields: Any) -> Any:
     # 16 bits hold 8-bit and 16-bit files exactly. TFDS shuffles, so `position` keeps the order.
     image = tfds.features.Tensor(shape=(None, None, 1), dtype=np.uint16, encoding="zlib")
     common = {"image": image, "id": tfds.features.Text(), "position": np.int64}
-    return tfds.features.FeaturesDict(common | own)
+    return tfds.features.FeaturesDict(common | fields)
 
 
-def _example(position: int, name: str, image: np.ndarray, **own: Any) -> tuple[int, dict]:
+def _example(position: int, name: str, image: np.ndarray, **fields: Any) -> tuple[int, dict]:
     pixels = np.rint(image.reshape(*image.shape[:2], 1) * np.float64(65535)).astype(np.uint16)
-    return position, {"image": pixels, "id": name, "position": position, **own}
+    return position, {"image": pixels, "id": name, "position": position, **fields}
 
 
 class _ChipBuilder(tfds.core.GeneratorBasedBuilder):
@@ -43,7 +44,7 @@ class _ChipBuilder(tfds.core.GeneratorBasedBuilder):
 
     def _splits(self, splits: dict[str, data.Chips]) -> dict[str, Examples]:
         self.info.features["label"].names = list(next(iter(splits.values())).classes)
-        return {_SPLITS.get(s, s): self._generate_examples(own) for s, own in splits.items()}
+        return {_SPLITS.get(s, s): self._generate_examples(part) for s, part in splits.items()}
 
     def _generate_examples(self, chips: data.Chips) -> Examples:
         for row, name in enumerate(chips.ids):
@@ -56,7 +57,7 @@ class Mstar(_ChipBuilder):
     MANUAL_DOWNLOAD_INSTRUCTIONS = "Give a folder that `fbua data` can read."
 
     def _split_generators(self, dl_manager: Any) -> dict[str, Examples]:
-        return self._splits(data.read(dl_manager.manual_dir, crop=_SIDE).splits)
+        return self._splits(data.read(dl_manager.manual_dir, crop=_SIDE, channels=1).splits)
 
 
 class SimulatedSar(_ChipBuilder):
@@ -67,7 +68,7 @@ class SimulatedSar(_ChipBuilder):
             images, labels, ids = simulate.simulate(0, depression, size=_SIDE)
             return data.Chips(images[..., None] / 255, labels, tuple(ids), simulate.CLASSES)
 
-        return self._splits({split: chips(own) for split, own in simulate.DEPRESSIONS.items()})
+        return self._splits({split: chips(angle) for split, angle in simulate.DEPRESSIONS.items()})
 
 
 class Ssdd(tfds.core.GeneratorBasedBuilder):
@@ -85,7 +86,7 @@ class Ssdd(tfds.core.GeneratorBasedBuilder):
         dataset = data.read_scenes(dl_manager.manual_dir)
         self.info.features["objects"]["label"].names = list(dataset.classes)
         splits = dataset.splits.items()
-        return {_SPLITS.get(s, s): self._generate_examples(own) for s, own in splits}
+        return {_SPLITS.get(s, s): self._generate_examples(part) for s, part in splits}
 
     def _generate_examples(self, scenes: data.Scenes) -> Examples:
         for row, scene in enumerate(scenes.items):
@@ -99,7 +100,8 @@ class Ssdd(tfds.core.GeneratorBasedBuilder):
 
 def prepare(name: str, folder: Path | None) -> Any:
     """Build one of the three in TFDS's folder, and return its builder."""
-    builder = {own.name: own for own in (Mstar, Ssdd, SimulatedSar)}[name](
+    require_array_record()
+    builder = {kind.name: kind for kind in (Mstar, Ssdd, SimulatedSar)}[name](
         file_format="array_record"
     )
     require(

@@ -157,9 +157,9 @@ def test_classes_fix_order_and_subset(tmp_path):
             read(tmp_path, crop=4, classes=classes)
 
 
-def test_limits_on_count_and_memory(tmp_path, monkeypatch):
+def test_limits_on_count_and_size(tmp_path, monkeypatch):
     plant(tmp_path, "a a a")
-    with pytest.raises(InputError, match="GiB; the limit is 16"):
+    with pytest.raises(InputError, match="1 to 1024; got 88000"):
         read(tmp_path, crop=88_000)
     monkeypatch.setattr(files, "MAX_FILES", 2)
     with pytest.raises(InputError, match="over 2 files"):
@@ -180,7 +180,9 @@ def test_json_has_counts_brightness_and_duplicates(tmp_path, capsys):
     assert (test["images"], test["classes"]) == (2, {"a": 2})
     assert train["brightness"] == pytest.approx({"a": 0, "b": 1.5 / 255}, abs=1e-6)
     assert summary["duplicates"] == [["train/b/2.png", "test/a/copy.bmp"]]
-    assert "Duplicates across splits: 1" in summary["notes"][-1]
+    assert "Duplicates across splits: 1" in summary["notes"][-2]
+    assert summary["conflicts"] == summary["duplicates"]
+    assert summary["shape"] == [4, 4, 1]
 
 
 def test_names_stay_text_in_the_terminal(tmp_path, capsys):

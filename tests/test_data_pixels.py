@@ -73,9 +73,9 @@ def test_jpeg(folder, mode):
 
 def test_colour_and_an_idle_scale_are_reported(folder):
     Image.new("RGB", (8, 8), (200, 0, 0)).save(folder / "x.png")
-    np.testing.assert_allclose(only_chip(folder) * 255, 0.299 * 200, atol=0.5)
+    np.testing.assert_allclose(only_chip(folder, channels=1) * 255, 0.299 * 200, atol=0.5)
     Image.fromarray(GREY).save(folder / "y.png")
-    colour, scale = read(folder.parent, crop=8, scale=2).notes
+    scale, colour = read(folder.parent, crop=8, scale=2, channels=1).notes
     assert "1 of 2 chips are in colour" in colour
     assert "--scale does not apply" in scale
 
@@ -91,9 +91,9 @@ def test_sixteen_bits_are_all_kept(folder, name, dtype):
 
 
 def test_sixteen_bit_colour_is_not_cut_to_eight(folder):
-    (folder / "x.png").write_bytes(png(8, 8, 16, 2, (b"\0" + b"\0\xff" * 24) * 8))
-    with pytest.raises(InputError, match=r"x\.png has several 16-bit"):
-        only_chip(folder)
+    (folder / "x.png").write_bytes(png(8, 8, 16, 2, (b"\0" + b"\0\1\0\2\1\3" * 8) * 8))
+    images = read(folder.parent, crop=8).split("all").images
+    np.testing.assert_allclose(images * 65535, np.tile([1, 2, 259], (1, 8, 8, 1)), rtol=1e-6)
 
 
 def test_floats_above_one_need_a_scale(folder):
@@ -154,7 +154,7 @@ def test_huge_images_are_refused_before_decoding(folder, side):
 
 def test_a_chip_smaller_than_the_crop_is_named(folder):
     Image.new("L", (9, 7)).save(folder / "x.png")
-    with pytest.raises(InputError, match=r"x\.png is 9 × 7 px.*--crop 7"):
+    with pytest.raises(InputError, match=r"x\.png is 7 × 9 px.*--crop 7"):
         only_chip(folder, margin=4)
 
 

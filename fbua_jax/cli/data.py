@@ -3,15 +3,17 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
-from fbua_jax.errors import InputError
-from fbua_jax.settings import Condition
+from fbua_jax.errors import InputError, require
+from fbua_jax.settings import Condition, Filter, given
 
 if TYPE_CHECKING:
     from fbua_jax.data import Chips, Dataset, Scenes
+
+Sides = Annotated[tuple[int, ...] | None, tyro.conf.arg(metavar="H [W]")]
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,16 @@ class Data:
     """Class folders, a release of MSTAR, an .npz file, labelled scenes, or tfds:NAME."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print JSON instead of a table."""
-    crop: int = 88
-    """Side of the centre crop, in pixels."""
+    crop: Sides = None
+    """Keep the centre of each chip: a side, or a height and a width. By default 88."""
+    resize: Sides = None
+    """Instead, resample each whole chip to this size."""
+    pad: Sides = None
+    """Instead, centre each chip on black of this size."""
+    filter: Filter = "bilinear"
+    """Pillow's filter, for --resize."""
+    channels: int | None = None
+    """1 for grey or luminance, 3 for colour. By default as many as the files hold."""
     scale: float | None = None
     """Raw magnitude that maps to white. By default 65535 for 16-bit files, 1 for floats, and a
     level set chip by chip for raw MSTAR files."""
@@ -37,16 +47,22 @@ class Data:
     def run(self) -> None:
         from fbua_jax.data import read, read_scenes
         from fbua_jax.data.detection import holds_scenes
+        from fbua_jax.data.files import root_of
 
         if self.sheet and self.sheet.suffix.lower() != ".png":
             raise InputError(f"--sheet must be a .png file, such as sheet.png; got {self.sheet}.")
-        how: dict[str, Any] = {"scale": self.scale, "classes": self.classes or None}
-        detection = holds_scenes(self.path)
-        dataset: Dataset = (
-            read_scenes(self.path, **how)
-            if detection
-            else read(self.path, crop=self.crop, condition=self.condition, **how)
-        )
+        root = root_of(self.path)  # which lists its files once for both calls
+        options: dict[str, Any] = {"scale": self.scale, "classes": self.classes or None}
+        fit = given(crop=self.crop, resize=self.resize, pad=self.pad, channels=self.channels)
+        dataset: Dataset
+        if detection := holds_scenes(root):
+            require(
+                not fit.keys() - {"crop"},
+                f"--resize, --pad and --channels apply to chips, but {self.path} holds scenes.",
+            )
+            dataset = read_scenes(root, **options)
+        else:
+            dataset = read(root, filter=self.filter, condition=self.condition, **fit, **options)
         if self.sheet:
             _save_sheet(next(iter(dataset.splits.values())), self.sheet)
         if self.json:
@@ -56,6 +72,9 @@ class Data:
 
 
 def _summary(dataset: Dataset) -> dict[str, Any]:
+    from fbua_jax.data import Chips
+
+    first = next(iter(dataset.splits.values()))
     splits = {}
     for split, chips in dataset.splits.items():
         labels, means = chips.brightness()
@@ -71,8 +90,10 @@ def _summary(dataset: Dataset) -> dict[str, Any]:
     return {
         "name": dataset.name,
         "classes": dataset.classes,
+        "shape": first.images.shape[1:] if isinstance(first, Chips) else None,
         "splits": splits,
         "duplicates": dataset.duplicates,
+        "conflicts": dataset.conflicts,
         "notes": dataset.notes,
     }
 
@@ -81,6 +102,7 @@ def _show(summary: dict[str, Any], counted: str) -> None:
     from rich import box
     from rich.table import Table
 
+    from fbua_jax.data.pixels import show_channels
     from fbua_jax.report import terminal
 
     table = Table(box=box.SIMPLE, show_footer=True)
@@ -103,6 +125,9 @@ def _show(summary: dict[str, Any], counted: str) -> None:
     if counted == "boxes":
         images = [f"{split['images']:,} {name}" for name, split in summary["splits"].items()]
         console.print(f"Images: {', '.join(images)}.")
+    else:
+        height, width, channels = summary["shape"]
+        console.print(f"Chips as read: {height} × {width} px, {show_channels(channels)}.")
     for note in summary["notes"]:
         console.print(note, soft_wrap=True)
     if len(summary["splits"]) > 1 and not summary["duplicates"]:

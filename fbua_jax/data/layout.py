@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+
+from fbua_jax.data.decoding import decode
 from fbua_jax.data.detection import holds_boxes
 from fbua_jax.data.files import IMAGE_SUFFIXES, abridged, is_image, is_phoenix, list_files
 from fbua_jax.data.folder_names import SAMPLE, Group, locate
-from fbua_jax.data.listing import SPLITS, Entry, Listing
+from fbua_jax.data.listing import SPLITS, Listing, Split
+from fbua_jax.data.loading import Rasters
 from fbua_jax.data.names import MSTAR_CLASSES, STANDARD_SERIALS, class_key, find_class
-from fbua_jax.data.pixels import read_pixels
 from fbua_jax.errors import InputError, require
 from fbua_jax.settings import Condition
 
@@ -85,18 +87,23 @@ def survey(root: Path, classes: Sequence[str] | None, condition: Condition) -> L
         leave_out("not in --classes", lambda g: class_key(g.name) not in asked, lambda g: g.name)
 
     label_of = {group: find_class(group.name, names) for group in chips}
-    splits: dict[str, list[Entry]] = {split: [] for split in SPLITS}
-    for group in sorted(chips, key=label_of.__getitem__):
-        splits[split_of[group]] += [
-            Entry(str(file), label_of[group], str(root / file), partial(read_pixels, root / file))
-            for file in chips[group]
-        ]
-    splits = {split: rows for split, rows in splits.items() if rows}
-    for split, rows in splits.items():
-        if absent := set(range(len(names))) - {entry.label for entry in rows}:
+    splits = {}
+    for split in SPLITS:
+        groups = sorted((g for g in chips if split_of[g] == split), key=label_of.__getitem__)
+        if not groups:
+            continue
+        ids = [str(file) for group in groups for file in chips[group]]
+        labels = [label_of[group] for group in groups]
+        counts = [len(chips[group]) for group in groups]
+        splits[split] = Split(ids, np.repeat(labels, counts), _decoded(Path(root), ids))
+        if absent := set(range(len(names))) - set(labels):
             notes.append(f"The {split} split has no {abridged(names[i] for i in sorted(absent))}.")
     name = root.resolve().name + ("" if condition == "standard" else f" ({condition})")
     return Listing(name, names, splits, tuple(notes))
+
+
+def _decoded(root: Path, ids: list[str]) -> Rasters:
+    return Rasters(len(ids), lambda: (decode(root / name) for name in ids))
 
 
 def _group_chips(

@@ -1,20 +1,22 @@
-"""One file to one grey array in [0, 1]."""
+"""Turning stored values into pixels: their scale and their channels."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
 from fbua_jax.data import phoenix
-from fbua_jax.data.files import is_phoenix
+from fbua_jax.data.decoding import decode
+from fbua_jax.data.raster import Raster
 from fbua_jax.errors import InputError, require
+from fbua_jax.settings import MAX_CHANNELS
 
-# An image in [0, 1], and a remark on how it was converted: empty for plain 8-bit grey.
+# [h, w, c]: 8-bit levels, or float32 in [0, 1].
+type Pixels = NDArray[np.uint8] | NDArray[np.float32]
+# A grey plane in [0, 1], and a remark on how it was converted: empty for plain 8-bit grey.
 Decoded = tuple[NDArray[np.float32], str]
 
-MAX_PIXELS = 8192 * 8192
 COLOUR_TOLERANCE = 8  # grey levels between channels that compression can explain
 
 
@@ -24,91 +26,103 @@ def check_scale(scale: float | None) -> None:
 
 
 def read_pixels(file: Path, scale: float | None) -> Decoded:
-    if not is_phoenix(file):
-        return to_pixels(_decode(file), file, scale)
-    header = phoenix.read_header(file)
-    _check_size(file, *header.shape)
-    return to_pixels(phoenix.read_magnitudes(file, header), file, scale, raw=True)
+    """Read a file as one grey plane."""
+    return _grey_plane(decode(file), scale)
 
 
-def to_pixels(values: NDArray, file: object, scale: float | None, raw: bool = False) -> Decoded:
-    """From [h, w], or [h, w, 1 or 3], of any depth. `file` names them in a message."""
-    require(values.size and values.dtype.kind in "uifc", f"{file} holds no numbers.")
-    values = np.abs(values) if values.dtype.kind == "c" else values
-    if values.ndim == 3 and (values.dtype != np.uint8 or values.shape[2] != 3):
-        require(
-            np.array_equal(values[..., 0], values[..., -1], equal_nan=True),
-            f"{file} has channels that differ. Give one grey channel.",
-        )
-        values = values[..., 0]
+def to_pixels(values: NDArray, origin: object, scale: float | None) -> Decoded:
+    """Convert [h, w] or [h, w, bands], of any depth, to one grey plane."""
+    return _grey_plane(Raster(values, origin), scale)
+
+
+def _grey_plane(raster: Raster, scale: float | None) -> Decoded:
+    pixels, scaling = scaled(raster, scale)
+    pixels, conversion = with_channels(pixels, 1, raster)
+    return as_float(pixels[..., 0]), conversion or raster.remark or scaling
+
+
+def as_float(pixels: NDArray) -> NDArray[np.float32]:
+    return pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels
+
+
+def compact(pixels: NDArray) -> Pixels:
+    """Return 8-bit levels if they hold these pixels exactly, and otherwise the pixels."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    levels = np.rint(pixels * np.float32(255)).astype(np.uint8)
+    return levels if np.array_equal(as_float(levels), pixels) else pixels
+
+
+def scaled(raster: Raster, scale: float | None) -> tuple[Pixels, str]:
+    """Bring stored values to the pixel range, and remark on how."""
+    values, origin = np.atleast_3d(raster.values), raster.origin
+    if not values.size or values.dtype.kind not in "uifc":
+        raise InputError(f"{origin} holds no numbers.")
     if values.dtype == np.uint8:
-        remark = "are 8-bit, so --scale does not apply to them" if scale else ""
-        if values.ndim == 3:
-            planes = np.ascontiguousarray(values.transpose(2, 0, 1))
-            if np.ptp(planes, axis=0).max() > COLOUR_TOLERANCE:
-                remark = "are in colour and were read as luminance"
-            values = np.asarray(Image.fromarray(values).convert("L"))
-        return values / np.float32(255), remark
+        return values, "are 8-bit, so --scale does not apply to them" if scale else ""
 
+    values = np.abs(values) if values.dtype.kind == "c" else values
     low, high = float(values.min()), float(values.max())
     if not (low >= 0 and high < np.inf):  # NaN fails both
         raise InputError(
-            f"{file} holds values from {low:g} to {high:g}; magnitudes must be finite and not "
-            "negative. Fill any gaps, and convert decibels to magnitudes."
+            f"{origin} holds values from {low:g} to {high:g}; magnitudes must be finite and not "
+            "negative. Fill any gaps, convert decibels to magnitudes, and leave any normalisation "
+            "to the model, or to --mean and --std."
         )
     if scale:
         white, remark = scale, f"are scaled with white at {scale:g}"
         remark += " and saturate above it" if high > scale else ""
-    elif raw:
+    elif raster.raw:
         white = phoenix.white_level(values)
         remark = "are raw and scaled one by one, like the public JPEGs; --scale sets one white"
     else:
-        require(
-            values.dtype.kind == "f" or values.itemsize < 8,
-            f"{file} holds 64-bit integers, whose white is unknown. Pass it, as in --scale 255.",
-        )
-        white = 1 if values.dtype.kind == "f" else 65535
-        remark = f"are scaled with white at {white}; --scale sets another"
+        if values.dtype.kind != "f" and values.itemsize == 8:
+            raise InputError(
+                f"{origin} holds 64-bit integers, whose white is unknown. "
+                "Pass it, as in --scale 255."
+            )
+        white = raster.white or (1 if values.dtype.kind == "f" else 65535)
+        remark = f"are scaled with white at {white}; --scale sets another" * (raster.white != 1)
         if high > white:
             raise InputError(
-                f"{file} holds values up to {high:g}, outside [0, {white}]. Pass --scale with "
+                f"{origin} holds values up to {high:g}, outside [0, {white}]. Pass --scale with "
                 f"the magnitude that stands for white, such as --scale {high:g}."
             )
-    return np.minimum(values / np.float64(white), 1).astype(np.float32), remark
+    if white != 1 or high > 1:
+        values = np.minimum(values / np.float64(white), 1)
+    return values.astype(np.float32, copy=False), remark
 
 
-def _decode(file: Path) -> NDArray:
-    """The upright image: [h, w] at its own depth, or [h, w, 3] in 8 bits."""
-    try:
-        # Pillow's warnings are about metadata, or about sizes that `_check_size` refuses.
-        with (
-            warnings.catch_warnings(action="ignore"),
-            Image.open(file, formats=("JPEG", "PNG", "TIFF", "BMP", "PPM")) as image,
-        ):
-            _check_size(file, image.height, image.width)
-            # Pillow has no 16-bit colour mode, and would drop the low byte without a word.
-            if image.mode in ("RGB", "RGBA") and ";16" in str(image.tile):
-                raise InputError(f"{file} has several 16-bit channels. Save it as 16-bit grey.")
-            ImageOps.exif_transpose(image, in_place=True)
-            is_grey = image.mode in ("L", "F") or image.mode.startswith("I")
-            return np.asarray(image if is_grey else image.convert("RGB"))
-    except InputError:
-        raise
-    except Image.DecompressionBombError as error:
-        raise _too_large(file) from error
-    except Exception as error:  # a damaged file can make a decoder raise almost anything
-        raise InputError(
-            f"Cannot read {file} as an image: {error}. Replace or remove the file."
-        ) from error
+def count_channels(pixels: Pixels, raster: Raster) -> int:
+    """Count an image's bands, taking an RGB copy of grey for one."""
+    bands = pixels.shape[2]
+    if bands > MAX_CHANNELS:
+        raise InputError(f"{raster.origin} has {bands} channels; the limit is {MAX_CHANNELS}.")
+    return 1 if bands == 3 and _is_grey(pixels, raster.lossy) else bands
 
 
-def _check_size(file: Path, height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise _too_large(file)
+def _is_grey(pixels: Pixels, lossy: bool) -> bool:
+    planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
+    return np.ptp(planes, axis=0).max() <= COLOUR_TOLERANCE * (lossy and pixels.dtype == np.uint8)
 
 
-def _too_large(file: Path) -> InputError:
-    return InputError(
-        f"{file} has over {MAX_PIXELS:,} pixels, the limit for an image. "
-        "Cut it into smaller ones, or remove it."
+def with_channels(pixels: Pixels, channels: int, raster: Raster) -> tuple[Pixels, str]:
+    """Convert between grey and colour, and remark if colour was lost. Other bands never convert."""
+    bands = pixels.shape[2]
+    if bands == channels:
+        return pixels, ""
+    if (bands, channels) == (1, 3):
+        return pixels.repeat(3, 2), ""
+    if channels == 1 and bands == 3 and (levels := compact(pixels)).dtype == np.uint8:
+        remark = "" if _is_grey(levels, lossy=True) else "are in colour and were read as luminance"
+        return np.asarray(Image.fromarray(levels).convert("L"))[..., None], remark
+    require(
+        channels == 1 and _is_grey(pixels, lossy=False),
+        f"{raster.origin} has {show_channels(bands)}, but the images must have {channels}. Only "
+        "grey and 8-bit colour convert into each other. Save the images with the bands needed.",
     )
+    return pixels[..., :1], ""
+
+
+def show_channels(count: int) -> str:
+    return f"{count} channel{'s' * (count != 1)}"

@@ -1,18 +1,30 @@
 """Data sets that TFDS has prepared on this machine, named as `tfds:NAME`. Nothing is downloaded."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
+from fbua_jax.data.arrays import class_names
 from fbua_jax.data.dataset import MAX_BYTES
 from fbua_jax.data.files import MAX_FILES, abridged
 from fbua_jax.data.folder_names import split_named
-from fbua_jax.data.listing import Listing, Row, listed, standard_splits, text
+from fbua_jax.data.listing import Listing, Split, listed, standard_splits, text
+from fbua_jax.data.loading import Rasters
+from fbua_jax.data.raster import Raster
 from fbua_jax.errors import InputError, require
 
 PREFIX = "tfds:"
+
+
+def require_array_record() -> None:
+    require(
+        find_spec("array_record"),
+        "TFDS needs the array_record package, which is not installed. Run pip install "
+        "array_record; on a system that it has no build for, give the data's folder instead.",
+    )
 
 
 @cache
@@ -32,33 +44,43 @@ def has_boxes(spec: str) -> bool:
     return "objects" in _builder(spec).info.features
 
 
-def records(spec: str) -> tuple[dict[str, list[dict]], list[str]]:
-    """By split, each with an `id`, and in their first order if that was kept; and notes."""
+def _sources(spec: str) -> tuple[dict[str, tuple[str, Any]], list[str]]:
+    """Open each split, and return it with its name in TFDS; and notes."""
     builder = _builder(spec)
     info = builder.info
     require(
-        info.splits.total_num_examples <= MAX_FILES and info.dataset_size <= MAX_BYTES,
-        f"{spec} is over the limit of {MAX_FILES:,} images or {MAX_BYTES // 2**30} GiB.",
+        info.splits.total_num_examples <= MAX_FILES,
+        f"{spec} is over the limit of {MAX_FILES:,} images.",
     )
     require(
         info.file_format and info.file_format.value in ("array_record", "parquet"),
         f"{spec} is stored in a form that needs TensorFlow. Prepare it with "
         "file_format='array_record'.",
     )
-    names = {own: "all" if own == "all" else split_named(own) for own in info.splits}
+    if info.file_format.value == "array_record":
+        require_array_record()
+    splits = {name: "all" if name == "all" else split_named(name) for name in info.splits}
+    sources = {s: (name, builder.as_data_source(split=name)) for name, s in splits.items() if s}
+    left_out = [name for name, split in splits.items() if not split]
+    return sources, [f"Left out the splits {abridged(left_out)}."] if left_out else []
+
+
+def records(spec: str) -> tuple[dict[str, list[dict]], list[str]]:
+    """Load every record by split, with an `id`, in its first order if that was kept; and notes."""
+    require(
+        _builder(spec).info.dataset_size <= MAX_BYTES,
+        f"{spec} is over the limit of {MAX_BYTES // 2**30} GiB.",
+    )
+    sources, notes = _sources(spec)
     splits = {}
-    for own, split in names.items():
-        if split:
-            source = builder.as_data_source(split=own)
-            rows = [{"id": f"{own}/{i}"} | source[i] for i in range(len(source))]
-            splits[split] = sorted(rows, key=lambda row: row.get("position", 0))
-    left_out = [own for own, split in names.items() if not split]
-    return standard_splits(splits), [
-        f"Left out the splits {abridged(left_out)}."
-    ] if left_out else []
+    for split, (name, source) in sources.items():
+        rows = [{"id": f"{name}/{i}"} | source[i] for i in range(len(source))]
+        splits[split] = sorted(rows, key=lambda row: row.get("position", 0))
+    return standard_splits(splits), notes
 
 
 def list_prepared(spec: str, asked: Sequence[str] | None) -> Listing:
+    """Read the ids and labels of an image classification set, and keep none of its images."""
     info = _builder(spec).info
     keys = info.supervised_keys or ("image", "label")
     require(
@@ -67,16 +89,28 @@ def list_prepared(spec: str, asked: Sequence[str] | None) -> Listing:
         and hasattr(info.features[keys[1]], "names"),
         f"{spec} is not an image classification set: it has {abridged(info.features)}.",
     )
-    (image, label), (splits, notes) = keys, records(spec)
-    names = info.features[label].names
-    rows = {
-        split: [
-            Row(text(r["id"]), names[r[label]], np.asarray(r[image])) for r in own if r[label] >= 0
-        ]
-        for split, own in splits.items()
-    }
-    notes += [f"The {split} split has no labels." for split, own in rows.items() if not own]
-    return listed(spec, rows, names, asked, notes)
+    (image, label), (sources, notes) = keys, _sources(spec)
+    names = class_names(info.features[label].names, spec)
+
+    def rasters(source: Any, rows: Sequence[int], ids: Sequence[str]) -> Iterator[Raster]:
+        for row, name in zip(rows, ids, strict=True):
+            values = np.asarray(source[row][image])
+            yield Raster(values, f"{name} of {spec}", lossy=True)  # it may have been a JPEG
+
+    splits = {}
+    for split, (name, source) in sources.items():
+        labelled = sorted(
+            (record.get("position", 0), row, text(record.get("id", f"{name}/{row}")), record[label])
+            for row in range(len(source))
+            if (record := source[row])[label] >= 0
+        )
+        if not labelled:
+            notes.append(f"The {split} split has no labels.")
+            continue
+        _, rows, ids, labels = zip(*labelled, strict=True)
+        images = Rasters(len(ids), partial(rasters, source, rows, ids))
+        splits[split] = Split(ids, np.array(labels), images)
+    return listed(spec, splits, names, asked, notes)
 
 
 def box_names(spec: str) -> list[str]:
@@ -87,4 +121,4 @@ def box_names(spec: str) -> list[str]:
         and {"bbox", "label"} <= {*features["objects"].keys()},
         f"{spec} is not a detection set: it needs `image`, and `objects` with `bbox` and `label`.",
     )
-    return features["objects"]["label"].names
+    return class_names(features["objects"]["label"].names, spec)

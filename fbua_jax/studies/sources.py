@@ -14,7 +14,6 @@ from fbua_jax.core.plugins import is_plugin, resolve
 from fbua_jax.data import Chips, Dataset
 from fbua_jax.data.dataset import Images
 from fbua_jax.data.prepared import PREFIX
-from fbua_jax.data.reader import centre_of
 from fbua_jax.errors import require
 from fbua_jax.jobs.store import Job, Store, saving
 from fbua_jax.presets import MARGIN
@@ -182,6 +181,4 @@ def _chips(images: np.ndarray, labels: np.ndarray, ids: Any) -> Chips:
 
 
 def _with_margin(chips: Chips, crop: int, margin: int) -> Chips:
-    pairs = zip(chips.images[..., 0], chips.ids, strict=True)
-    images = np.array([centre_of(image, crop, margin, name) for image, name in pairs])
-    return replace(chips, images=images[..., None])
+    return data.fitted(chips, Preprocessing(crop), margin)
