@@ -106,7 +106,7 @@ def _training(model: Model, task: Task) -> Run:
     steps = train.compile_steps(models.network_of(model), Recipe())
     batches = Batch(np.stack([task.images] * count), np.stack([task.labels] * count))
 
-    def run() -> train.Training:
+    def run() -> train.TrainState:
         nonlocal state
         state = steps(state, jax.random.key(0), np.full(count, 1e-4, np.float32), batches)
         return state

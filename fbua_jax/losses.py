@@ -32,7 +32,7 @@ def task_loss(output: Output, labels: Array, smoothing: float = 0) -> Losses:
 def assign(priors: Array, truth: Array) -> tuple[Array, Array]:
     """Whether each prior answers for a ship, and for which row of `truth`.
 
-    A ship gets the anchors of about its shape, in its own cell and the two nearest.
+    A ship gets the anchors of about its shape, in its matched cell and the two nearest.
     """
     size, centre = sides(truth), centres(truth)
     x, y, width, height, stride = (priors[None, :, i] for i in range(5))
@@ -52,12 +52,12 @@ def _detection_loss(
     logits: Array, boxes: Array, truth: Array, priors: Array, smoothing: float
 ) -> Array:
     positive, rows = assign(priors, truth)
-    own, fixed = truth[rows], lax.stop_gradient(boxes)
+    matched, fixed = truth[rows], lax.stop_gradient(boxes)
     best_fit = jnp.where(truth[:, 4:] >= 0, iou(truth[:, None], fixed[None]), 0).max(0)
-    wanted = jnp.where(positive, jnp.where(smoothing > 0, iou(fixed, own), 1), 0)
+    wanted = jnp.where(positive, jnp.where(smoothing > 0, iou(fixed, matched), 1), 0)
     objectness = optax.sigmoid_binary_cross_entropy(logits[:, 0], wanted)
-    one_hot = jax.nn.one_hot(own[:, 4].astype(int), logits.shape[-1] - 1)
+    one_hot = jax.nn.one_hot(matched[:, 4].astype(int), logits.shape[-1] - 1)
     naming = optax.sigmoid_binary_cross_entropy(logits[:, 1:], one_hot).sum(-1)
-    placing = _BOX_WEIGHT * (1 - generalised_iou(boxes, own))
+    placing = _BOX_WEIGHT * (1 - generalised_iou(boxes, matched))
     false_alarm = jnp.where(best_fit > IGNORE_ABOVE, 0, objectness)
     return jnp.where(positive, objectness + naming + placing, false_alarm).sum()

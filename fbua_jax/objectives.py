@@ -51,9 +51,9 @@ def selective(move: Sequence[int], target: int | None = None) -> Objective:
         logits = model(batch.plus(delta[None])).logits
         _check_classes([*move, target or 0], logits)
         classes = jnp.arange(logits.shape[-1])[None]
-        own = classes == batch.labels[:, None]
-        elsewhere = ~own if target is None else classes == target
-        wanted = jnp.where(jnp.isin(batch.labels, jnp.array(move))[:, None], elsewhere, own)
+        is_label = classes == batch.labels[:, None]
+        elsewhere = ~is_label if target is None else classes == target
+        wanted = jnp.where(jnp.isin(batch.labels, jnp.array(move))[:, None], elsewhere, is_label)
         return jax.nn.logsumexp(logits, -1) - jax.nn.logsumexp(logits, -1, where=wanted)
 
     return objective

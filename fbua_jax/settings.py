@@ -135,11 +135,10 @@ class SceneRecipe(Recipe):
 class Hardening:
     """What a classifier is trained to withstand."""
 
-    defence: DefenceName = "universal"
+    defence: str = "universal"  # a `DefenceName`, or any name if `train` gets an attack
     eps: float = 16 / 255
 
     def __post_init__(self) -> None:
-        require_known("defence", self.defence, get_args(DefenceName))
         check_eps(self.eps)
 
 

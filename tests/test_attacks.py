@@ -12,6 +12,7 @@ from toys import CROP, linear, random_batch
 
 from fbua_jax import Batch, InputError, Threat, attacks, compile_step, models, objectives
 from fbua_jax.attacks.crafting import craft
+from fbua_jax.attacks.smooth import layout
 from fbua_jax.data import Chips
 from fbua_jax.settings import Crafting
 
@@ -47,11 +48,13 @@ def test_a_sign_step_finds_the_worst_corner_of_a_linear_model():
 
 def test_a_tuple_of_models_averages_their_gradients():
     attack, batch = attacks.cosine_uap(Threat()), random_batch(5, 4)
-    team = linear(WEIGHTS), linear(WEIGHTS[::-1], micro_batch=2)
+    ensemble = linear(WEIGHTS), linear(WEIGHTS[::-1], micro_batch=2)
     state, step = attack.init(KEY, (4, 4, 1)), jax.jit(attack.step)
-    cached = replace(batch, clean=tuple(model(batch.images).logits for model in team))
-    alone = [step(state, model, batch)[1].gradient for model in team]
-    np.testing.assert_allclose(step(state, team, cached)[1].gradient, np.mean(alone, 0), atol=1e-6)
+    cached = replace(batch, clean=tuple(model(batch.images).logits for model in ensemble))
+    alone = [step(state, model, batch)[1].gradient for model in ensemble]
+    np.testing.assert_allclose(
+        step(state, ensemble, cached)[1].gradient, np.mean(alone, 0), atol=1e-6
+    )
 
 
 def test_objectives_equal_the_papers_equations():
@@ -71,17 +74,21 @@ def test_objectives_equal_the_papers_equations():
         np.testing.assert_allclose(loss, -np.log(np.prod([theirs(x) for x in layers])), rtol=1e-4)
 
 
-@pytest.mark.parametrize(("norm", "classes"), [("linf", 2), ("l2", 3)])
+@pytest.mark.parametrize(
+    ("norm", "classes", "shape"), [("linf", 2, (4, 4, 1)), ("l2", 3, (2, 4, 2))]
+)
 @pytest.mark.parametrize("name", attacks.ATTACKS)
-def test_every_attack_moves_and_stays_in_budget(name, norm, classes):
+def test_every_attack_moves_and_stays_in_budget(name, norm, classes, shape):
     model, threat = linear(WEIGHTS[:, :classes], 1), Threat(0.05, norm)
-    attack, batch = attacks.named(name, threat), chips_for(model)
-    first = state = attack.init(KEY, (4, 4, 1))
+    attack, chips = attacks.named(name, threat), chips_for(model)
+    first = state = attack.init(KEY, shape)
+    batch = Batch(chips.images.reshape(-1, *shape), chips.labels)
     for _ in range(3):
-        state, info = compile_step(attack.step)(state, model, Batch(batch.images, batch.labels))
+        state, info = compile_step(attack.step)(state, model, batch)
     delta = np.asarray(state.delta)
     used = np.abs(delta).max() if norm == "linf" else np.sqrt((delta**2).mean())
     assert 0.025 < used <= 0.05 * (1 + 1e-6)
+    assert delta.shape == shape
     assert np.isfinite(info.loss) and (delta != first.delta).any()
 
 
@@ -190,24 +197,24 @@ def test_attacking_leaves_the_model_alone():
 
 def test_smooth_uap_is_smooth_deepens_the_shadow_and_is_chosen_by_the_last_model():
     rng, eps = np.random.default_rng(0), np.float32(16 / 255)
-    team = tuple(linear(rng.normal(size=(64 * 64, 3)) / 64) for _ in range(3))
+    ensemble = tuple(linear(rng.normal(size=(64 * 64, 3)) / 64) for _ in range(3))
     scene = np.full((64, 64, 1), 0.5, np.float32)
     scene[4:24, 20:44], scene[32:52, 20:44] = 0.1, 1
     batch = random_batch(8, 64)
     batch, attack = replace(batch, images=batch.images * scene), attacks.smooth_uap(Threat())
 
-    def crafted(team):
+    def crafted(ensemble):
         state = attack.init(KEY, (64, 64, 1))
         for _ in range(attack.steps):
-            state, _ = compile_step(attack.step)(state, team, batch)
+            state, _ = compile_step(attack.step)(state, ensemble, batch)
         return np.asarray(state.delta), np.asarray(state.memory.deltas)
 
-    delta, runs = crafted(team[:2])
+    delta, runs = crafted(ensemble[:2])
     assert np.corrcoef(delta[1:].ravel(), delta[:-1].ravel())[0, 1] > 0.7
     assert delta[8:20, 24:40].mean() < 0 < delta[:, :12].mean() and abs(delta).max() <= eps
-    judged = [objectives.cosine(team[1], run, batch).mean() for run in runs]
+    judged = [objectives.cosine(ensemble[1], run, batch).mean() for run in runs]
     np.testing.assert_array_equal(delta, runs[np.argmin(judged)])
-    np.testing.assert_array_equal(crafted(team[::2])[1], runs)
+    np.testing.assert_array_equal(crafted(ensemble[::2])[1], runs)
 
 
 def test_an_objective_that_returns_a_mean_is_refused():
@@ -221,7 +228,10 @@ def test_controls_have_their_stated_distributions():
     drawn = {
         name: attacks.control(name, KEY, (88, 88, 1), Threat(eps)) for name in attacks.CONTROLS
     }
-    assert all(np.abs(delta).max() <= np.float32(eps) for delta in drawn.values())
+    at_budget = {name: np.mean(np.abs(delta) == np.float32(eps)) for name, delta in drawn.items()}
+    # The shares of a normal distribution beyond three deviations, and beyond half of one.
+    assert at_budget["gaussian"] == pytest.approx(0.0027, abs=0.002)
+    assert at_budget["smooth"] == pytest.approx(0.62, abs=0.1)
     deviations = [drawn[name].std() / eps for name in ("uniform", "gaussian", "sign")]
     np.testing.assert_allclose(deviations, [3**-0.5, 1 / 3, 1], rtol=0.03)
     assert (drawn["offset_up"] == eps).all() and (drawn["offset_down"] == -eps).all()
@@ -229,6 +239,13 @@ def test_controls_have_their_stated_distributions():
     for name in attacks.CONTROLS:
         delta = np.asarray(attacks.control(name, KEY, (88, 88, 1), Threat(eps, "l2")))
         assert np.sqrt((delta**2).mean()) == pytest.approx(eps, rel=1e-4)
+
+
+def test_the_layout_finds_each_channels_shadow_in_an_oblong_chip():
+    chip = np.full((30, 60, 2), [0.2, 0.6], np.float32)
+    chip[5:15, 40:55, 0] = chip[15:25, 5:20, 1] = 0.05
+    found = np.asarray(layout(chip))
+    assert found[[10, 20], [47, 12]].tolist() == [[-1, 1], [1, -1]]
 
 
 def test_the_compiled_step_refuses_grey_levels():

@@ -4,26 +4,27 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+import optax
 import pytest
 import toys
 from scipy.special import softmax
 from toys import CROP
 
-from fbua_jax import models
+from fbua_jax import InputError, Threat, attacks, models, objectives
 from fbua_jax.settings import Hardening, Recipe
-from fbua_jax.train.defences import DEFENCES, Turn
+from fbua_jax.train.defences import DEFENCES, TrainStep, defence_from, random_field
 from fbua_jax.train.loop import train
 
-EPS, SHAPE = np.float32(0.05), (CROP, CROP, 1)
+KEY, EPS, SHAPE = jax.random.key(0), np.float32(0.05), (CROP, CROP, 1)
 WEIGHTS = np.random.default_rng(0).normal(size=(CROP**2, 3)) / 30
 BATCH = replace(toys.random_batch(16), ids=np.arange(16))
 
 
-def changes(name, batch=BATCH, memory=None):
-    defence = DEFENCES[name]
-    memory = defence.memory(SHAPE) if memory is None else memory
-    turn = Turn(jax.random.key(0), toys.linear(WEIGHTS), batch, EPS, memory, None)
-    images, memory = jax.jit(defence.disturb)(turn)
+def changes(defence, batch=BATCH, memory=None):
+    defence = DEFENCES[defence] if isinstance(defence, str) else defence
+    memory = defence.init(KEY, SHAPE, EPS) if memory is None else memory
+    step = TrainStep(KEY, toys.linear(WEIGHTS), batch, EPS, memory, None)
+    images, memory = jax.jit(defence.perturb)(step)
     return np.asarray(images) - batch.images, memory
 
 
@@ -57,16 +58,54 @@ def test_universal_moves_each_running_perturbation_on_from_where_it_was():
     np.testing.assert_allclose(deltas[8:], expected, atol=1e-6)
 
 
-def test_a_hardening_resumes_with_its_running_perturbations(tmp_path):
+def test_a_per_image_attack_is_clipped_to_the_budget():
+    expected = EPS * np.sign(gradients(BATCH.images))
+    np.testing.assert_allclose(changes(defence_from(attacks.fgsm()))[0], expected, atol=1e-6)
+    np.testing.assert_allclose(changes(defence_from(toys.darken))[0], -EPS, atol=1e-6)
+
+
+def test_a_universal_attack_takes_one_step_a_batch_within_the_current_budget():
+    attack = attacks.universal(objectives.true_class, Threat(1), optax.sign_sgd(0.03))
+    defence, expected, memory = defence_from(attack), np.zeros(SHAPE), None
+    for _ in range(2):
+        step = 0.03 * np.sign(gradients(BATCH.images + expected).sum(0))
+        expected = np.clip(expected + step, -EPS, EPS)
+        deltas, memory = changes(defence, memory=memory)
+        np.testing.assert_allclose(deltas - expected, 0, atol=1e-6)
+
+
+def test_random_fields_fill_oblong_images_and_differ_between_channels():
+    field = np.asarray(jax.jit(random_field, static_argnums=1)(KEY, (6, 20, 2)))
+    assert field.shape == (6, 20, 2) and (field[..., 0] != field[..., 1]).mean() > 0.3
+
+
+def hardened(folder, name, attack=None, progress=lambda done, steps: None):
+    model, recipe = models.create("toys:Flat", KEY, 3, CROP), Recipe(epochs=4)
+    chips = toys.chips(20)
+    return train(
+        model, chips, recipe, 0, folder, progress, Hardening(name), attack=attack
+    ).variables
+
+
+def test_a_hardening_resumes_with_its_attacks_state_but_not_under_another_attack(tmp_path):
     def interrupt(done, steps):
-        if done >= steps // 2:
+        seen.append(done)
+        if done >= steps // 2 or len(seen) > 3:
             raise KeyboardInterrupt
 
-    def trained(folder, progress=lambda done, steps: None):
-        model = models.create("toys:Flat", jax.random.key(0), 3, CROP)
-        how = Recipe(epochs=4), 0, folder, progress, Hardening("universal")
-        return train(model, toys.chips(20), *how).variables
+    attack, seen = attacks.cosine_uap(Threat()), []
+    for tried in (
+        attack,
+        attacks.cosine_uap(Threat()),
+        attacks.cosine_uap(Threat(), optax.adam(0.2)),
+    ):
+        with pytest.raises(KeyboardInterrupt):
+            hardened(tmp_path, "mine", tried, interrupt)
+    assert seen == [0, 2, 4, 4, 0]
+    resumed, whole = (hardened(folder, "mine", attack) for folder in (tmp_path, None))
+    jax.tree.map(np.testing.assert_array_equal, resumed, whole)
 
-    with pytest.raises(KeyboardInterrupt):
-        trained(tmp_path, interrupt)
-    jax.tree.map(np.testing.assert_array_equal, trained(tmp_path), trained(None))
+
+def test_a_name_with_no_attack_must_be_a_defence():
+    with pytest.raises(InputError, match="Unknown defence 'mine'"):
+        hardened(None, "mine")

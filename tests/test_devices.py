@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 import toys
 
+from fbua_jax import InputError
+from fbua_jax.core.devices import bind_address
+
 TESTS = Path(__file__).parent
 
 
@@ -44,6 +47,25 @@ def assert_same_for_a_share_of_the_work(file, alone, devices):
     assert len(found) >= len(alone) - 2
     for name, value in found.items():
         np.testing.assert_allclose(value, alone[name], rtol=1e-4, atol=2e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "resolved", "expected"),
+    [
+        ("node0:7000", "127.0.1.1", "[::]:7000"),
+        ("node0:7000", "192.0.2.7", "node0:7000"),
+        ("localhost:7000", "127.0.0.1", "localhost:7000"),
+        ("127.0.1.1:7000", "127.0.1.1", "127.0.1.1:7000"),
+        ("[::1]:7000", "::1", "[::1]:7000"),
+    ],
+)
+def test_the_first_host_listens_where_the_others_can_reach_it(coordinator, resolved, expected):
+    assert bind_address(coordinator, lambda host: [resolved]) == expected
+
+
+def test_a_coordinator_needs_a_port():
+    with pytest.raises(InputError, match="HOST:PORT"):
+        bind_address("localhost")
 
 
 def test_eight_devices(alone, tmp_path):

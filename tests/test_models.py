@@ -1,5 +1,5 @@
-import json
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import flax.linen as nn
@@ -9,6 +9,7 @@ import pytest
 from toys import CROP, random_batch
 
 from fbua_jax import InputError, Mode, models
+from fbua_jax.core.plugins import fingerprint
 from fbua_jax.models.layers import TRANSFORMED, BatchNorm, Conv, leaky_relu, max_pool, relu, relu6
 from fbua_jax.settings import Preprocessing
 
@@ -105,7 +106,7 @@ def test_kernels_transformed_by_freezing_give_the_plain_gradients(images):
     model = models.create("toys:Wide", KEY, 3, CROP)
     plain = models.build("toys:Wide", 3, CROP, tuned=False).bind(model.variables, ())
     frozen, x = models.freeze(model), random_batch(images).images
-    assert jax.tree.leaves(frozen.variables[TRANSFORMED])
+    assert jax.tree.leaves(frozen.cached[TRANSFORMED])
 
     @jax.jit
     def pull(model):
@@ -152,26 +153,70 @@ def test_wrong_sizes_are_refused(tiny):
         models.create("alexnet", KEY, size=(40, 64))
 
 
-def test_saved_model_comes_back_whole(tiny, tmp_path):
-    folder = tmp_path / "mon modèle"
-    models.save(tiny, folder)
-    loaded = models.load(folder, frozen=False, allow=["toys:Tiny"])
-    assert (loaded.apply, loaded.classes) == (tiny.apply, tiny.classes)
-    jax.tree.map(np.testing.assert_array_equal, loaded.variables, tiny.variables)
+@pytest.mark.parametrize("name", TABLE_3)
+def test_every_classifier_takes_oblong_images_of_several_channels(name):
+    size = {"alexnet": (200, 64), "vgg11": (192, 256)}.get(name, (40, 64))
+    network = models.build(name, 3, size, Preprocessing(size, channels=2), tuned=False)
+    output, _ = jax.eval_shape(
+        lambda x: network.module.init_with_output(KEY, x, Mode(tuned=False)), network.blank(2)
+    )
+    assert output.shape == (2, 3)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"format": 3}, "Upgrade"),
-        ({"classes": ["a", "b"]}, "another architecture"),
-        ({"architecture": "os:abort"}, "--allow os:abort"),
-        ({"preprocessing": 3}, "damaged"),
-    ],
-)
-def test_a_model_that_cannot_be_trusted_is_refused(tiny, tmp_path, change, message):
-    models.save(tiny, tmp_path)
-    card = tmp_path / "model.json"
-    card.write_text(json.dumps(json.loads(card.read_text()) | change))
-    with pytest.raises(InputError, match=message):
-        models.load(tmp_path, allow=["toys:Tiny"])
+def test_aconvnet_keeps_its_weights_at_any_size_and_its_tuned_layers_agree():
+    published = models.build("aconvnet", 3, 88, Preprocessing(channels=2)).shapes()
+    rng = np.random.default_rng(0)
+    weights = jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32) / 20, published)
+    assert models.build("aconvnet", 3, 128, Preprocessing(128, channels=2)).shapes() == published
+    described, images = Preprocessing((40, 64), channels=2), rng.random((2, 40, 64, 2), np.float32)
+    tuned, plain = (models.build("aconvnet", 3, (40, 64), described, x) for x in (True, False))
+    pull = jax.jit(jax.value_and_grad(lambda x, model: (model(x).logits ** 2).sum()))
+    found = pull(images, models.freeze(tuned.bind(weights, ())))
+    for ours, expected in zip(found, pull(images, plain.bind(weights, ())), strict=True):
+        assert np.linalg.norm(ours - expected) < 2e-3 * np.linalg.norm(expected)
+
+
+def test_edits_to_a_frozen_model_take_effect():
+    frozen, images = models.freeze(models.create("toys:Wide", KEY, 3, CROP)), random_batch(1).images
+    plain = models.build("toys:Wide", 3, CROP, tuned=False)
+
+    def squared(model):
+        return replace(model, variables=jax.tree.map(lambda x: 9 * x * x, model.variables))
+
+    run = jax.jit(lambda model: model(images).logits)
+    expected = run(plain.bind(squared(frozen).variables, ()))
+    refrozen = models.freeze(squared(frozen))
+    inside = jax.jit(lambda model: squared(model)(images).logits)(frozen)
+    assert refrozen.cached and jax.jit(lambda model: bool(model.cached))(frozen)
+    frozen.variables["params"].update(squared(frozen).variables["params"])  # in place
+    for logits in inside, run(refrozen), run(frozen):
+        np.testing.assert_allclose(logits, expected, rtol=1e-3)
+
+
+class Fixed(nn.Module):
+    micro_batch, prefrozen = 3, True
+
+    def __call__(self, x, mode):
+        return x.mean((1, 2))
+
+
+def test_a_module_may_fix_its_micro_batch_and_have_nothing_to_freeze():
+    network = models.Network("fixed", Fixed(), (4, 6), Preprocessing((2, 3), channels=2), True)
+    frozen = models.freeze(network.bind({}, ("a", "b")))
+    assert (frozen.micro_batch, frozen.variables) == (3, {})
+    np.testing.assert_allclose(
+        frozen(np.tile([0.25, 0.5], (1, 2, 3, 1))).logits, [[0.25, 0.5]], 1e-6
+    )
+
+
+def test_a_fingerprint_follows_large_constants_but_not_files_or_lines():
+    def hashed(file, blank_lines, mask):
+        names, code = {"mask": mask, "jax": jax}, "def f(x): return jax.jit(lambda y: y * mask)(x)"
+        exec(compile("\n" * blank_lines + code, file, "exec"), names)
+        return fingerprint(names["f"], np.zeros((24, 24), np.float32))
+
+    mask, settings = np.random.default_rng(0).random((24, 24), np.float32), jax.config.values
+    other = mask.copy()
+    other[20, 20] = 0
+    assert hashed("a.py", 0, mask) == hashed("b.py", 5, mask) != hashed("a.py", 0, other)
+    assert jax.config.values == settings

@@ -28,7 +28,7 @@ OFFSETS = ("offset_up", "offset_down")  # no seed changes these
 
 
 def control(name: str, key: PRNGKeyArray, shape: Shape, threat: Threat) -> Delta:
-    """Under an L2 budget every control is scaled to use all of it."""
+    """Draw the named control. Under an L2 budget it is scaled to use all of it."""
     require_known("control", name, CONTROLS)
     pattern = _PATTERNS[name](key, shape)
     if threat.norm == "l2":

@@ -22,17 +22,22 @@ _HALVING_PERIOD = 300
 
 
 def fff(threat: Threat, optimizer: Optimizer = None) -> Attack:
-    """Mopuri et al., Fast Feature Fool, 2017. δ is halved every 300 steps."""
+    """Raise the mean activation of every layer on δ alone, and halve δ every 300 steps.
+
+    Mopuri et al., Fast Feature Fool, 2017.
+    """
 
     def due(state: State, saturated: Array, before: Array) -> Array:
         return (state.count > 0) & (state.count % _HALVING_PERIOD == 0)
 
-    attack = _excite(objectives.mean_activation, due, "none", threat, optimizer)
+    attack = _activation_attack(objectives.mean_activation, due, "none", threat, optimizer)
     return attack._replace(steps=2 * _HALVING_PERIOD)
 
 
 def gd_uap(threat: Threat, optimizer: Optimizer = None, prior: Prior = "none") -> Attack:
-    """Mopuri et al., Generalizable Data-Free Objective for Crafting Universal Adversarial
+    """Raise the norm of every layer's activations.
+
+    Mopuri et al., Generalizable Data-Free Objective for Crafting Universal Adversarial
     Perturbations, 2019. δ is halved once most of it is at the budget and that share has settled.
 
     The network sees δ alone (`none`), on Gaussian images (`range`), or on the chips (`data`).
@@ -42,10 +47,12 @@ def gd_uap(threat: Threat, optimizer: Optimizer = None, prior: Prior = "none") -
     def due(state: State, saturated: Array, before: Array) -> Array:
         return (saturated > 0.5) & (jnp.abs(saturated - before) < 1e-5)
 
-    return _excite(objectives.euclidean, due, prior, threat, optimizer)._replace(steps=300)
+    return _activation_attack(objectives.euclidean, due, prior, threat, optimizer)._replace(
+        steps=300
+    )
 
 
-def _excite(
+def _activation_attack(
     strength: objectives.Strength,
     halving_due: Callable[[State, Array, Array], Array],
     prior: Prior,
@@ -53,10 +60,10 @@ def _excite(
     optimizer: Optimizer,
 ) -> Attack:
     objective = objectives.spurious(strength, on_images=prior != "none")
-    descent = universal(objective, threat, optimizer, random_start=True)
+    inner = universal(objective, threat, optimizer, random_start=True)
 
     def init(key: PRNGKeyArray, shape: Shape, eps: Any = None) -> State:
-        state = descent.init(key, shape, eps)
+        state = inner.init(key, shape, eps)
         return replace(state, memory=(state.memory, jnp.zeros(())))
 
     def step(
@@ -70,7 +77,7 @@ def _excite(
             batch, axis_name = Batch(jnp.zeros_like(delta)[None], None), None
         elif prior == "range":
             batch = replace(batch, images=_gaussian_images(state, len(batch), axis_name))
-        state, info = descent.step(
+        state, info = inner.step(
             replace(state, delta=delta, memory=moments), model, batch, axis_name
         )
         return replace(state, memory=(state.memory, saturated)), info

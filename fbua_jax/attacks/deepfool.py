@@ -33,10 +33,10 @@ def deepfool(
         holds = scores.argmax() == label
 
         def to_nearest_boundary() -> Delta:
-            own = jax.nn.one_hot(label, len(scores))
-            others = jnp.where(own > 0, -jnp.inf, scores)
+            is_label = jax.nn.one_hot(label, len(scores))
+            others = jnp.where(is_label > 0, -jnp.inf, scores)
             gaps, rivals = lax.top_k(others - scores[label], min(_CANDIDATES, len(scores)) - 1)
-            (normals,) = jax.vmap(pull_back)(jax.nn.one_hot(rivals, len(scores)) - own[None])
+            (normals,) = jax.vmap(pull_back)(jax.nn.one_hot(rivals, len(scores)) - is_label[None])
             lengths = jnp.sqrt((normals**2).sum((1, 2, 3))) + 1e-8
             distances = jnp.abs(gaps) / lengths
             nearest = distances.argmin()

@@ -17,56 +17,68 @@ from fbua_jax.losses import task_loss
 from fbua_jax.settings import Norm
 
 
-class _Walk(NamedTuple):
+class _Settings(NamedTuple):
     steps: int
-    stride: float  # a share of the budget
+    step_size: float  # a share of the budget
     l2: bool
     start: float = 0.0  # the share of the budget over which the start is drawn
     momentum: float = 0.0
 
 
 def fgsm(norm: Norm = "linf") -> PerImage:
-    """Goodfellow et al., Explaining and Harnessing Adversarial Examples, 2015."""
-    return Partial(_walk, _Walk(1, 1.0, norm == "l2"))
+    """One step of the whole budget.
+
+    Goodfellow et al., Explaining and Harnessing Adversarial Examples, 2015.
+    """
+    return Partial(_ascend, _Settings(1, 1.0, norm == "l2"))
 
 
 def bim(steps: int = 10, norm: Norm = "linf") -> PerImage:
-    """Kurakin et al., Adversarial Examples in the Physical World, 2017."""
-    return Partial(_walk, _Walk(steps, 2.5 / steps, norm == "l2"))
+    """Several steps from the clean image.
+
+    Kurakin et al., Adversarial Examples in the Physical World, 2017.
+    """
+    return Partial(_ascend, _Settings(steps, 2.5 / steps, norm == "l2"))
 
 
 def pgd(steps: int = 10, norm: Norm = "linf") -> PerImage:
-    """Madry et al., Towards Deep Learning Models Resistant to Adversarial Attacks, 2018."""
-    return Partial(_walk, _Walk(steps, 2.5 / steps, norm == "l2", start=1.0))
+    """Several steps from a random start.
+
+    Madry et al., Towards Deep Learning Models Resistant to Adversarial Attacks, 2018.
+    """
+    return Partial(_ascend, _Settings(steps, 2.5 / steps, norm == "l2", start=1.0))
 
 
 def mi_fgsm(steps: int = 10, norm: Norm = "linf") -> PerImage:
-    """Dong et al., Boosting Adversarial Attacks with Momentum, 2018."""
-    return Partial(_walk, _Walk(steps, 1 / steps, norm == "l2", momentum=1.0))
+    """Several steps with momentum.
+
+    Dong et al., Boosting Adversarial Attacks with Momentum, 2018.
+    """
+    return Partial(_ascend, _Settings(steps, 1 / steps, norm == "l2", momentum=1.0))
 
 
 def loss_gradient(model: Model, batch: Batch, images: Images) -> Images:
-    """Of each image's loss, and zero on the letterbox."""
+    """The gradient of each image's loss by its pixels, and zero on the letterbox."""
     return jax.grad(lambda x: task_loss(model(x), batch.labels).sum())(images) * batch.inside
 
 
-def _walk(walk: _Walk, key: PRNGKeyArray, model: Model, batch: Batch, eps: Any) -> Images:
+def _ascend(settings: _Settings, key: PRNGKeyArray, model: Model, batch: Batch, eps: Any) -> Images:
     def within_budget(deltas: Images) -> Images:
-        return batch.plus(project_each(deltas * batch.inside, batch, eps, walk.l2))
+        return batch.plus(project_each(deltas * batch.inside, batch, eps, settings.l2))
 
     def step(_: int, carry: tuple[Images, Images]) -> tuple[Images, Images]:
-        images, heading = carry
+        images, velocity = carry
         gradient = loss_gradient(model, batch, images)
         length = jnp.abs(gradient).sum((1, 2, 3), keepdims=True)
-        heading = walk.momentum * heading + _over(gradient, length)
-        move = jnp.where(walk.l2, _over(heading, rms(heading, batch)), jnp.sign(heading))
-        return within_budget(images + walk.stride * eps * move - batch.images), heading
+        velocity = settings.momentum * velocity + _divide(gradient, length)
+        move = jnp.where(settings.l2, _divide(velocity, rms(velocity, batch)), jnp.sign(velocity))
+        return within_budget(images + settings.step_size * eps * move - batch.images), velocity
 
     shape = batch.images.shape[1:]
-    noise = jax.vmap(lambda own: jax.random.uniform(own, shape, minval=-1))(batch.keys(key))
-    first = within_budget(walk.start * eps * noise), jnp.zeros_like(noise)
-    return lax.fori_loop(0, walk.steps, step, first)[0]
+    noise = jax.vmap(lambda key: jax.random.uniform(key, shape, minval=-1))(batch.keys(key))
+    first = within_budget(settings.start * eps * noise), jnp.zeros_like(noise)
+    return lax.fori_loop(0, settings.steps, step, first)[0]
 
 
-def _over(x: Array, length: Array) -> Array:
+def _divide(x: Array, length: Array) -> Array:
     return x / jnp.where(length > 0, length, 1)

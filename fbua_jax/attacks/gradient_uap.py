@@ -25,6 +25,7 @@ _GENTLE_RATE = 0.01  # the paper's rate crosses the whole budget in one step
 def initial_state(
     threat: Threat, key: PRNGKeyArray, shape: Shape, eps: Any = None, random_start: bool = False
 ) -> State:
+    """Make a universal attack's first state: δ is zero, or uniform within the budget."""
     eps = jnp.asarray(threat.eps if eps is None else eps, jnp.float32)
     key, start_key = jax.random.split(key)
     delta = jax.random.uniform(start_key, shape, minval=-eps, maxval=eps)
@@ -35,17 +36,17 @@ def universal(
     objective: Objective, threat: Threat, optimizer: Optimizer = None, *, random_start: bool = False
 ) -> Attack:
     """Minimise `objective(model, delta, batch)`, by default with the paper's Adam at rate 0.1."""
-    descent = optax.adam(PAPER_RATE) if optimizer is None else optimizer
+    chosen = optax.adam(PAPER_RATE) if optimizer is None else optimizer
 
     def init(key: PRNGKeyArray, shape: Shape, eps: Any = None) -> State:
         state = initial_state(threat, key, shape, eps, random_start)
-        return replace(state, memory=descent.init(state.delta))
+        return replace(state, memory=chosen.init(state.delta))
 
     def step(
         state: State, model: Models, batch: Batch, axis_name: str | None = None
     ) -> tuple[State, Info]:
         loss, gradient = mean_gradient(objective, model, state.delta, batch, axis_name)
-        move, memory = descent.update(gradient, state.memory, state.delta)
+        move, memory = chosen.update(gradient, state.memory, state.delta)
         delta = threat.project(state.delta + move, state.eps)
         return replace(state, delta=delta, count=state.count + 1, memory=memory), Info(
             loss, gradient
@@ -58,14 +59,14 @@ def mean_gradient(
     objective: Objective, model: Models, delta: Delta, batch: Batch, axis_name: str | None = None
 ) -> tuple[Array, Delta]:
     """The mean loss over all models and all real rows on all devices, and its gradient."""
-    team = members(model)
-    cleans = batch.clean if isinstance(batch.clean, tuple) else (batch.clean,) * len(team)
+    ensemble = members(model)
+    cleans = batch.clean if isinstance(batch.clean, tuple) else (batch.clean,) * len(ensemble)
     sums = [
         _summed_gradient(objective, member, delta, replace(batch, clean=clean))
-        for member, clean in zip(team, cleans, strict=True)
+        for member, clean in zip(ensemble, cleans, strict=True)
     ]
     loss, gradient = jax.tree.map(lambda *parts: sum(parts), *sums)
-    loss, gradient, rows = total((loss, gradient, batch.weights.sum() * len(team)), axis_name)
+    loss, gradient, rows = total((loss, gradient, batch.weights.sum() * len(ensemble)), axis_name)
     return loss / jnp.maximum(rows, 1), gradient / jnp.maximum(rows, 1)
 
 
@@ -87,14 +88,18 @@ def _summed_gradient(
 
 
 def df_uap(threat: Threat, optimizer: Optimizer = None) -> Attack:
-    """Zhang et al., Understanding Adversarial Examples from the Mutual Influence of Images and
-    Perturbations, 2020."""
+    """Raise the loss of the true class.
+
+    Zhang et al., Understanding Adversarial Examples from the Mutual Influence of Images and
+    Perturbations, 2020.
+    """
     return universal(objectives.true_class, threat, optimizer)
 
 
 def cosine_uap(threat: Threat, optimizer: Optimizer = None) -> Attack:
-    """Zhang et al., Data-Free Universal Adversarial Perturbation and Black-Box Attack, 2021.
+    """Turn the logits away from the clean ones, which needs no labels.
 
+    Zhang et al., Data-Free Universal Adversarial Perturbation and Black-Box Attack, 2021.
     The cosine's gradient is zero at δ = 0, hence the random start.
     """
     return universal(objectives.cosine, threat, optimizer, random_start=True)

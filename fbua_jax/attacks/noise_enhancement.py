@@ -24,11 +24,13 @@ def noe(rounds: int = 6, candidates: int = 8, whole_budget: bool = False) -> Per
     """
     require(min(rounds, candidates) > 0, "NOE needs at least one round and one candidate.")
     shares = 0.5 ** np.arange(1, rounds + 1, dtype=np.float32)
-    return Partial(_with(candidates), shares / (np.linalg.norm(shares) if whole_budget else 1))
+    return Partial(
+        _attack_with(candidates), shares / (np.linalg.norm(shares) if whole_budget else 1)
+    )
 
 
 @cache
-def _with(candidates: int) -> partial:
+def _attack_with(candidates: int) -> partial:
     return partial(_enhance, candidates)  # one object, so that equal settings compile once
 
 

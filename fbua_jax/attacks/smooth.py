@@ -28,7 +28,7 @@ _RATE, _MOMENTUM = 0.3, 0.7
 
 class _Runs(NamedTuple):
     deltas: Float[Array, "starts h w c"]
-    headings: Float[Array, "starts h w c"]
+    velocities: Float[Array, "starts h w c"]
     losses: Float[Array, " starts"]  # the judge's, with older batches fading
     chips: Delta  # the sum of all seen
 
@@ -59,19 +59,19 @@ def smooth_uap(threat: Threat) -> Attack:
         )
 
         def advance(run: tuple[Delta, Delta]) -> tuple[Delta, Delta, Array, Info]:
-            delta, heading = run
+            delta, velocity = run
             delta = jnp.where((state.count == 0) & (wanted != 0), state.eps * wanted, delta)
-            judged, loss, gradient = _tried(model, delta, batch, axis_name)
+            judged, loss, gradient = _losses_and_gradient(model, delta, batch, axis_name)
             slope, info = along_axes(gradient, down, across), Info(loss, gradient)
             slope /= jnp.sqrt((slope**2).mean()) + 1e-30
-            heading = _MOMENTUM * heading + (1 - _MOMENTUM) * (_PULL * wanted - slope)
-            move = _RATE * state.eps * jnp.clip(2 * heading, -1, 1)
-            return threat.project(delta + move, state.eps), heading, judged, info
+            velocity = _MOMENTUM * velocity + (1 - _MOMENTUM) * (_PULL * wanted - slope)
+            move = _RATE * state.eps * jnp.clip(2 * velocity, -1, 1)
+            return threat.project(delta + move, state.eps), velocity, judged, info
 
         # One vmap, except on a CPU, whose cache holds one start's activations.
         together = None if on_cpu() else len(_STARTS)
-        deltas, headings, judged, infos = lax.map(advance, runs[:2], batch_size=together)
-        runs = _Runs(deltas, headings, _MOMENTUM * runs.losses + judged, chips)
+        deltas, velocities, judged, infos = lax.map(advance, runs[:2], batch_size=together)
+        runs = _Runs(deltas, velocities, _MOMENTUM * runs.losses + judged, chips)
         delta, info = jax.tree.map(lambda x: x[runs.losses.argmin()], (deltas, infos))
         return replace(state, delta=delta, count=state.count + 1, memory=runs), info
 
@@ -91,15 +91,15 @@ def _gaussian_blur(side: int) -> np.ndarray:
     return weights / weights.sum(1, keepdims=True)
 
 
-def _tried(
+def _losses_and_gradient(
     model: Models, delta: Delta, batch: Batch, axis_name: str | None
 ) -> tuple[Array, Array, Delta]:
     """The judge's loss, and the loss and gradient of the others. A lone model is both."""
 
     def of(part: slice) -> tuple[Array, Delta]:
         clean = batch.clean[part] if isinstance(batch.clean, tuple) else batch.clean
-        own = members(model)[part], delta, replace(batch, clean=clean)
-        return mean_gradient(objectives.cosine, *own, axis_name)
+        chosen, cached = members(model)[part], replace(batch, clean=clean)
+        return mean_gradient(objectives.cosine, chosen, delta, cached, axis_name)
 
     if len(members(model)) == 1:
         loss, gradient = of(slice(None))

@@ -1,6 +1,9 @@
 """Compiler options, and how work is shared between devices and hosts."""
 
+import ipaddress
 import os
+import re
+import socket
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -14,10 +17,13 @@ from jax.sharding import PartitionSpec as P
 
 from fbua_jax.core.memory import keep_freed_memory
 from fbua_jax.core.types import Batch, Info, Models, State, Step
-from fbua_jax.errors import require_pixels
+from fbua_jax.errors import InputError, require, require_pixels
 
 AXIS = "devices"
 _MAX_CPU_DEVICES = 8  # a batch of 32 leaves each of them four images
+
+# An IPv4 or IPv6 address, or one of the usual names of loopback.
+_LITERAL_HOST = re.compile(r"[\d.]+|\[.+\]|localhost.*|.+\.localhost\.?|ip6-.+", re.IGNORECASE)
 
 _CPU_OPTIONS = {
     # Leaves out the library's convolution, which is slower than XLA's own.
@@ -31,7 +37,7 @@ _CPU_OPTIONS = {
 
 
 def on_cpu() -> bool:
-    """The one place where tuned or plain forms are chosen."""
+    """Whether JAX runs on a CPU, which decides between the tuned layers and the plain ones."""
     return jax.default_backend() == "cpu"
 
 
@@ -136,13 +142,35 @@ def join_hosts(coordinator: str, processes: int, process: int) -> None:
         coordinator,
         processes,
         process,
-        coordinator_bind_address=coordinator,
+        coordinator_bind_address=bind_address(coordinator),
         cluster_detection_method="deactivate",
     )
 
 
+def _addresses(host: str) -> list[str]:
+    return [str(found[4][0]) for found in socket.getaddrinfo(host, None)]
+
+
+def bind_address(coordinator: str, resolve: Callable[[str], list[str]] = _addresses) -> str:
+    """Choose where the first host listens, so that the others reach it at `coordinator`.
+
+    That is the address itself. But many systems give their own name a loopback address, such as
+    127.0.1.1, which hides the one that other hosts use; then it is all interfaces.
+    """
+    host, _, port = coordinator.rpartition(":")
+    require(host and port.isdecimal(), f"--coordinator must be HOST:PORT; got '{coordinator}'.")
+    if _LITERAL_HOST.fullmatch(host):
+        return coordinator
+    try:
+        addresses = resolve(host)
+    except OSError as error:
+        raise InputError(f"--coordinator names {host}, which is unknown here: {error}.") from error
+    hidden = any(ipaddress.ip_address(address).is_loopback for address in addresses)
+    return f"[::]:{port}" if hidden else coordinator
+
+
 def is_leader() -> bool:
-    """Of several hosts, only the first writes files."""
+    """Whether this is the first of the hosts, which alone writes files."""
     return jax.process_index() == 0
 
 

@@ -1,5 +1,6 @@
 """Writing files so that a kill or a full disk never leaves half of one."""
 
+import errno
 import hashlib
 import io
 import json
@@ -13,8 +14,18 @@ import numpy as np
 
 from fbua_jax.core.devices import is_leader
 
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
+
+def cannot_write(path: Path, code: int) -> OSError:
+    """The error for a full disk or a folder that may not be written, from the system's `errno`."""
+    reason = os.strerror(code)
+    way_out = "Free some space" if code in _NO_ROOM else "Check its permissions"
+    return OSError(code, f"Cannot write {path}: {reason}. {way_out}, or write somewhere else.")
+
 
 def write_file(path: Path, content: bytes | str) -> None:
+    """Replace the file in one step. Of several hosts, only the first writes."""
     if not is_leader():
         return
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -25,6 +36,8 @@ def write_file(path: Path, content: bytes | str) -> None:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        raise cannot_write(path, error.errno or errno.EIO) from error
     finally:
         temporary.unlink(missing_ok=True)
 

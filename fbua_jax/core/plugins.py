@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import pkgutil
 import re
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,8 +12,12 @@ import jax
 
 from fbua_jax.errors import InputError, require
 
+_CONSTANT_LIMIT = "jax_embedded_constants_max_bytes"  # larger ones are left out of lowered text
+_CHANGING_LIMIT = threading.RLock()
+
 
 def is_plugin(name: str) -> bool:
+    """Whether `name` has the form `package.module:name`."""
     return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", name) is not None
 
 
@@ -32,11 +37,23 @@ def resolve(kind: str, name: str, built_in: Mapping[str, Any]) -> Any:
 
 
 def fingerprint(function: Callable[..., Any], *arguments: Any) -> str:
-    """A hash of what `function` computes, helpers and constants included, but not its comments."""
-    return hashlib.sha256(jax.jit(function).lower(*arguments).as_text().encode()).hexdigest()
+    """Hash what `function` computes, helpers and constants included.
+
+    Its comments, its file and its line numbers do not count.
+    """
+    with _CHANGING_LIMIT:
+        limit = jax.config.values[_CONSTANT_LIMIT]
+        jax.config.update(_CONSTANT_LIMIT, -1)
+        try:
+            # A new function, or JAX would answer from a trace made before a constant changed.
+            text = jax.jit(lambda inputs: function(*inputs)).lower(arguments).as_text()
+        finally:
+            jax.config.update(_CONSTANT_LIMIT, limit)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def accepts(function: Any, arguments: int) -> bool:
+    """Whether `function` can be called with so many positional arguments."""
     try:
         inspect.signature(function).bind(*range(arguments))
     except TypeError:

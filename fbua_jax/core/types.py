@@ -3,19 +3,19 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
+from operator import is_
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import GetAttrKey
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 Images = Float[Array, "n h w c"]
 Delta = Float[Array, "h w c"]
 Shape = tuple[int, ...]
 Progress = Callable[[int, int], None]  # told the steps done and the steps in all
-
-_STATIC = {"static": True}  # to JAX such a field is structure, not an array
 
 
 def silent(done: int, steps: int) -> None:
@@ -39,7 +39,7 @@ class Batch:
     For a tuple of models, `clean` is a tuple too.
     """
 
-    images: Any  # float32 [n, h, w, 1]; like the rest, a JAX or a NumPy array
+    images: Any  # float32 [n, h, w, c]; like the rest, a JAX or a NumPy array
     labels: Any  # int [n]; or boxes, float32 [n, most, 5], whose last column is the class or −1
     mask: Any = None  # bool [n]
     ids: Any = None  # int [n]
@@ -113,24 +113,62 @@ class Mode:
     draws: Iterator[int] = field(default_factory=count)  # numbers the layers that use `keys`
 
 
-@jax.tree_util.register_dataclass
+class Cache(NamedTuple):
+    """Collections that were computed from a model's variables, and the very arrays that they were
+    computed from."""
+
+    collections: dict
+    sources: list
+
+
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
 class Model:
-    """Arrays, and a hashable function `apply(variables, images) -> Output`."""
+    """Arrays, and a hashable function `apply(variables, images) -> Output`.
+
+    The variables may be replaced or edited at any time, also inside `jit`: whatever `freeze` has
+    cached is used only while they are the arrays that it saw.
+    """
 
     variables: Any
-    apply: Callable[[Any, Images], Output] = field(metadata=_STATIC)
-    classes: tuple[str, ...] = field(default=(), metadata=_STATIC)
-    micro_batch: int = field(default=256, metadata=_STATIC)  # images run at once
+    apply: Callable[[Any, Images], Output]
+    classes: tuple[str, ...] = ()
+    micro_batch: int = 256  # images run at once
+    cache: Cache | None = field(default=None, repr=False, compare=False)
 
     def __call__(self, images: Images) -> Output:
-        return self.apply(self.variables, images)
+        cached = self.cached
+        return self.apply({**self.variables, **cached} if cached else self.variables, images)
+
+    @property
+    def cached(self) -> dict | None:
+        """The cached collections, unless the variables have changed since."""
+        if self.cache is None:
+            return None
+        leaves, sources = jax.tree.leaves(self.variables), self.cache.sources
+        same = len(leaves) == len(sources) and all(map(is_, leaves, sources, strict=True))
+        return self.cache.collections if same else None
+
+    def with_cache(self, collections: dict | None) -> Self:
+        """The same model, which passes `collections` to `apply` along with its variables."""
+        cache = Cache(collections, jax.tree.leaves(self.variables)) if collections else None
+        return replace(self, cache=cache)
+
+    def tree_flatten_with_keys(self) -> tuple[tuple, tuple]:
+        arrays = (GetAttrKey("variables"), self.variables), (GetAttrKey("cached"), self.cached)
+        return arrays, (self.apply, self.classes, self.micro_batch)
+
+    @classmethod
+    def tree_unflatten(cls, structure: tuple, arrays: tuple) -> Self:
+        variables, cached = arrays
+        return cls(variables, *structure).with_cache(cached)
 
 
 Models = Model | tuple[Model, ...]
 
 
 def members(model: Models) -> tuple[Model, ...]:
+    """The models of an ensemble, or a lone one, as a tuple."""
     return model if isinstance(model, tuple) else (model,)
 
 
@@ -143,7 +181,7 @@ class State:
     eps: Float[Array, ""]
     key: PRNGKeyArray
     count: Int[Array, ""]
-    memory: Any = None  # the attack's own, such as an optimiser's moments
+    memory: Any = None  # whatever else it needs, such as an optimiser's moments
 
 
 class Info(NamedTuple):

@@ -12,30 +12,33 @@ from fbua_jax.models.network import Network, network_of
 
 
 def freeze(model: Model) -> Model:
-    """The same outputs, with batch norms folded in and, on a CPU, kernels in Winograd's form.
+    """Fold batch norms into kernels and, on a CPU, cache kernels in Winograd's form.
 
-    Change weights before freezing: afterwards a kernel may be held in two forms.
+    The outputs stay the same. Editing the variables afterwards drops the cache, and freezing again
+    restores it.
     """
     network = network_of(model)
-    if network.frozen:
-        return model
-    variables = model.variables
-    if not network.prefrozen:
-        variables = _frozen(network, model.micro_batch, variables)
-    return replace(model, variables=variables, apply=replace(network, frozen=True))
+    frozen = replace(model, apply=replace(network, frozen=True))
+    if network.prefrozen or model.cached:
+        return frozen
+    if not network.frozen:
+        frozen = replace(frozen, variables=_folded(model.variables))
+    if not network.tuned:
+        return frozen
+    return frozen.with_cache(_transformed(network_of(frozen), model.micro_batch, frozen.variables))
+
+
+@jax.jit
+def _folded(variables: Any) -> Any:
+    params, statistics = _fold(variables["params"], variables.get("batch_stats", {}))
+    return {**variables, "params": params, "batch_stats": statistics}
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _frozen(network: Network, micro_batch: int, variables: Any) -> Any:
-    params, statistics = _fold(variables["params"], variables.get("batch_stats", {}))
-    variables = {**variables, "params": params, "batch_stats": statistics}
-    if not network.tuned:
-        return variables
+def _transformed(network: Network, micro_batch: int, variables: Any) -> dict:
     # The pass only tells each layer the shape of its input. XLA drops its arithmetic.
-    _, made = network.module.apply(
-        variables, network.blank(micro_batch), Mode(), mutable=[TRANSFORMED]
-    )
-    return {**variables, **made}
+    images = network.blank(micro_batch)
+    return network.module.apply(variables, images, Mode(), mutable=[TRANSFORMED])[1]
 
 
 def _fold(params: dict, statistics: dict) -> tuple[dict, dict]:

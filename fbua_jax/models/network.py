@@ -147,6 +147,10 @@ class Network:
         return (images - self.preprocessing.mean) / self.preprocessing.std
 
 
+class Unnamed(tuple[str, ...]):
+    """The classes of a new model: "0", "1" and so on, until training gives them names."""
+
+
 def _output(answer: Any, mode: Mode) -> Output:
     output = answer if isinstance(answer, Output) else Output(answer)
     return output._replace(features=tuple(mode.features))
@@ -238,7 +242,7 @@ def create(
     """
     size = (preprocessing or Preprocessing()).size if size is None else size
     network = build(name, num_classes, size, preprocessing, tuned, **options)
-    return network.bind(_init(network, key), tuple(map(str, range(num_classes))))
+    return network.bind(_init(network, key), Unnamed(map(str, range(num_classes))))
 
 
 _init = jax.jit(Network.init, static_argnums=0)

@@ -41,11 +41,18 @@ class Card:
             f"runs code unasked. If you trust it, pass --allow {self.architecture} "
             "(in Python, `allow=`).",
         )
-        shape = len(self.classes), self.size, self.preprocessing
-        return build(self.architecture, *shape, tuned, **self.options)
+        return build(
+            self.architecture,
+            len(self.classes),
+            self.size,
+            self.preprocessing,
+            tuned,
+            **self.options,
+        )
 
 
 def weights_digest(model: Model) -> str:
+    """Hash the values of a model's variables."""
     content = hashlib.sha256()
     for leaf in jax.tree.leaves(model.variables):
         content.update(np.asarray(leaf).tobytes())
@@ -53,12 +60,20 @@ def weights_digest(model: Model) -> str:
 
 
 def save(model: Model, folder: str | os.PathLike[str], training: dict | None = None) -> None:
+    """Write a model that is not frozen to `folder`. `training` records how it was made."""
     network = network_of(model)
     require(not network.frozen, "Save a model before freezing it: folding loses its statistics.")
     weights = f"weights-{weights_digest(model)[:16]}"
     save_tree(Path(folder, weights), model.variables)
-    shape = model.classes, network.size, network.preprocessing
-    card = Card(network.architecture, *shape, weights, training or {}, dict(network.options))
+    card = Card(
+        network.architecture,
+        tuple(model.classes),
+        network.size,
+        network.preprocessing,
+        weights,
+        training or {},
+        dict(network.options),
+    )
     fields = {**asdict(card), "preprocessing": network.preprocessing.saved()}
     write_json(Path(folder, CARD), {"format": _oldest_format(card), **fields})
 
@@ -71,6 +86,7 @@ def _oldest_format(card: Card) -> int:
 
 
 def read_card(folder: str | os.PathLike[str]) -> Card:
+    """Read and check a model's `model.json`."""
     file = Path(folder, CARD)
     require(file.is_file(), f"{folder} is not a model: it has no {CARD}. `fbua train` makes one.")
     try:

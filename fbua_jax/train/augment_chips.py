@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fbua_jax.core.types import Batch
 from fbua_jax.data import Chips
 from fbua_jax.errors import require
+from fbua_jax.presets import MARGIN
 from fbua_jax.settings import Preprocessing, Recipe, Size, sides
 
 Draw = Callable[[np.random.Generator, np.ndarray], Batch]  # from rows [steps, batch]
@@ -24,6 +25,12 @@ def chip_batches(chips: Chips, preprocessing: Preprocessing, recipe: Recipe) -> 
         rows_given >= height and columns_given >= width and channels_given == channels,
         f"The model trains on chips of shape [{height}, {width}, {channels}], or with a margin "
         f"around that; got {list(chips.images.shape[1:])}. Read them as the model takes them.",
+    )
+    margins = {rows_given - height, columns_given - width}
+    require(
+        preprocessing.fit == "crop" or (len(margins) == 1 and max(margins) <= 2 * MARGIN),
+        f"The model takes chips brought to {height} × {width} px by --{preprocessing.fit}, but "
+        f"these have {rows_given} × {columns_given}. Read them with `{preprocessing.fit}=`.",
     )
     down = _centre(rows_given, height, recipe.shift)
     across = _centre(columns_given, width, recipe.shift)
@@ -53,5 +60,6 @@ def random_crops(rng: np.random.Generator, images: np.ndarray, size: Size) -> np
 
 
 def random_brightness(rng: np.random.Generator, images: np.ndarray) -> np.ndarray:
+    """Give each image a random gain and offset, the same on all its channels."""
     gain, offset = rng.uniform(-1, 1, (2, *images.shape[:-3], 1, 1, 1)).astype(np.float32)
     return np.clip(images * _GAIN**gain + _OFFSET * offset, 0, 1)

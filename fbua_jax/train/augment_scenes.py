@@ -24,7 +24,7 @@ _BLOCK = 8
 
 
 def scene_batches(scenes: Scenes, recipe: SceneRecipe) -> Draw:
-    """Scenes are drawn by weight, so only the shape of the rows counts."""
+    """Draw batches of windows. Scenes are picked by weight, so only the rows' shape counts."""
     shape, most = next(iter(scenes.by_canvas())), scenes.most_boxes
     clutter = np.array([_clutter(scene) for scene in scenes.items])
     # Open sea is learnt at once. Nearly all errors are on coasts, which are few.

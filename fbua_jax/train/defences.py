@@ -18,16 +18,17 @@ from fbua_jax import attacks
 from fbua_jax.attacks.gradient import loss_gradient
 from fbua_jax.core.devices import total
 from fbua_jax.core.resizing import resize
-from fbua_jax.core.types import Batch, Delta, Images, Model, PerImage, Shape
-from fbua_jax.settings import DefenceName
+from fbua_jax.core.types import Attack, Batch, Delta, Images, Model, PerImage, Shape, State
+from fbua_jax.errors import require, require_known
 
 _GRIDS = 1, 4, 8, 16, 32  # and the pixels themselves; a grid of one is a flat offset
-_RUNNING = 8
-_SHARERS = 4
+_RUNNING_DELTAS = 8
+_GROUP_SIZE = 4
+_ATTACK_COST = 3.0  # assumed for an attack that is used as a defence
 
 
-class Turn(NamedTuple):
-    """What a defence is given for one batch."""
+class TrainStep(NamedTuple):
+    """The arguments of a defence: one batch, with the model and the budget at that step."""
 
     key: PRNGKeyArray
     model: Model
@@ -38,13 +39,15 @@ class Turn(NamedTuple):
 
 
 class Defence(NamedTuple):
-    disturb: Callable[[Turn], tuple[Images, Any]]  # the images to learn from, and the new memory
-    cost: float  # of a step, in plain training steps
-    memory: Callable[[Shape], Any] = lambda shape: None
+    """A pure function that perturbs each training batch, and the memory that it starts with."""
+
+    perturb: Callable[[TrainStep], tuple[Images, Any]]  # the images to learn from, and new memory
+    cost: float = _ATTACK_COST  # of a step, in plain training steps
+    init: Callable[[PRNGKeyArray, Shape, float], Any] = lambda key, shape, eps: None
 
 
 def random_field(key: PRNGKeyArray, shape: Shape) -> Delta:
-    """Within a budget of one: a mix of noise at several scales, mostly led by one or two."""
+    """Draw a mix of noise at several scales, mostly led by one or two, within a budget of one."""
     height, width, channels = shape
     grids = *[(min(grid, height), min(grid, width)) for grid in _GRIDS], (height, width)
     ends = np.cumsum([len(grids), *np.prod(grids, 1) * channels])
@@ -56,56 +59,130 @@ def random_field(key: PRNGKeyArray, shape: Shape) -> Delta:
     return jnp.clip(2 * field / jnp.sqrt((field**2).mean()), -1, 1)
 
 
-def _fields(turn: Turn, groups: Array) -> Images:
-    """One for each group, given for each of its rows. A third of them use the whole budget."""
+def _random_fields(step: TrainStep, groups: Array) -> Images:
+    """Draw a field for each group, repeated for its rows. A third use the whole budget."""
 
     def draw(key: PRNGKeyArray) -> Delta:
         field_key, strength_key = jax.random.split(key)
         strength = jnp.minimum(1.5 * jax.random.uniform(strength_key), 1)
-        return turn.eps * strength * random_field(field_key, turn.batch.images.shape[1:])
+        return step.eps * strength * random_field(field_key, step.batch.images.shape[1:])
 
-    return jax.vmap(draw)(replace(turn.batch, ids=groups).keys(turn.key))
+    return jax.vmap(draw)(replace(step.batch, ids=groups).keys(step.key))
 
 
-def _slopes(turn: Turn, deltas: Images, groups: Array, count: int) -> Images:
+def _gradient_signs(step: TrainStep, deltas: Images, groups: Array, count: int) -> Images:
     """For each of `count` groups, the sign of the gradient of its real rows on all devices."""
-    batch = turn.batch
-    each = loss_gradient(turn.model, batch, batch.plus(deltas))
+    batch = step.batch
+    each = loss_gradient(step.model, batch, batch.plus(deltas))
     members = jax.nn.one_hot(groups, count).T * batch.weights[None]
-    return jnp.sign(total(jnp.tensordot(members, each, 1), turn.axis_name))
+    return jnp.sign(total(jnp.tensordot(members, each, 1), step.axis_name))
 
 
-def _smooth(turn: Turn) -> tuple[Images, None]:
-    return turn.batch.plus(_fields(turn, turn.batch.ids)), None
+def _smooth(step: TrainStep) -> tuple[Images, None]:
+    return step.batch.plus(_random_fields(step, step.batch.ids)), None
 
 
-def _universal(turn: Turn) -> tuple[Images, Images]:
-    """Shafahi et al., Universal Adversarial Training, 2020, with several running δ."""
-    groups = turn.batch.ids % _RUNNING
-    slopes = _slopes(turn, turn.memory[groups], groups, _RUNNING)
-    running = jnp.clip(turn.memory + turn.eps / 4 * slopes, -turn.eps, turn.eps)
-    return turn.batch.plus(running[groups]), running
+def _universal(step: TrainStep) -> tuple[Images, Images]:
+    """Step several running δ on the batch, and add them.
+
+    Shafahi et al., Universal Adversarial Training, 2020, which has one.
+    """
+    groups = step.batch.ids % _RUNNING_DELTAS
+    signs = _gradient_signs(step, step.memory[groups], groups, _RUNNING_DELTAS)
+    running = jnp.clip(step.memory + step.eps / 4 * signs, -step.eps, step.eps)
+    return step.batch.plus(running[groups]), running
 
 
-def _shared(turn: Turn) -> tuple[Images, None]:
-    """Mummadi et al., Defending Against Universal Perturbations With Shared Adversarial Training,
-    2019, with one step from a random field."""
-    rows = len(turn.batch) * (lax.axis_size(turn.axis_name) if turn.axis_name else 1)
-    groups = turn.batch.ids // _SHARERS
-    start = _fields(turn, groups)
-    slopes = _slopes(turn, start, groups, -(-rows // _SHARERS))
-    return turn.batch.plus(jnp.clip(start + turn.eps * slopes[groups], -turn.eps, turn.eps)), None
+def _zero_deltas(key: PRNGKeyArray, shape: Shape, eps: float) -> np.ndarray:
+    return np.zeros((_RUNNING_DELTAS, *shape), np.float32)
 
 
-def _each_by_itself(attack: PerImage, share: float) -> Callable[[Turn], tuple[Images, None]]:
-    return lambda turn: (attack(turn.key, turn.model, turn.batch, share * turn.eps), None)
+def _shared(step: TrainStep) -> tuple[Images, None]:
+    """Give each few chips one δ, by a gradient step from a random field.
+
+    Mummadi et al., Defending Against Universal Perturbations With Shared Adversarial Training,
+    2019.
+    """
+    rows = len(step.batch) * (lax.axis_size(step.axis_name) if step.axis_name else 1)
+    groups = step.batch.ids // _GROUP_SIZE
+    start = _random_fields(step, groups)
+    signs = _gradient_signs(step, start, groups, -(-rows // _GROUP_SIZE))
+    return step.batch.plus(jnp.clip(start + step.eps * signs[groups], -step.eps, step.eps)), None
 
 
-DEFENCES: dict[DefenceName, Defence] = {
-    "none": Defence(lambda turn: (turn.batch.images, None), 1),
+def _per_image(attack: PerImage, share: float) -> Callable[[TrainStep], tuple[Images, None]]:
+    return lambda step: (attack(step.key, step.model, step.batch, share * step.eps), None)
+
+
+DEFENCES: dict[str, Defence] = {
+    "none": Defence(lambda step: (step.batch.images, None), 1),
     "smooth": Defence(_smooth, 1.1),
-    "universal": Defence(_universal, 1.7, lambda shape: np.zeros((_RUNNING, *shape), np.float32)),
+    "universal": Defence(_universal, 1.7, _zero_deltas),
     "shared": Defence(_shared, 1.8),
-    "pgd": Defence(_each_by_itself(attacks.pgd(3), 0.5), 3),
-    "noe": Defence(_each_by_itself(attacks.noe(2, 4, whole_budget=True), 1), 3.3),
+    "pgd": Defence(_per_image(attacks.pgd(3), 0.5), 3),
+    "noe": Defence(_per_image(attacks.noe(2, 4, whole_budget=True), 1), 3.3),
 }
+
+
+def named_defence(name: str) -> Defence:
+    """Look up a built-in defence."""
+    require_known("defence", name, DEFENCES)
+    return DEFENCES[name]
+
+
+def defence_cost(name: str) -> float:
+    """Estimate a step's cost in plain training steps. An attack's name counts as `pgd` does."""
+    return DEFENCES[name].cost if name in DEFENCES else _ATTACK_COST
+
+
+def defence_from(attack: PerImage | Attack) -> Defence:
+    """Make any attack a defence. Its changes are clipped to the budget, whatever it returns."""
+    return _from_universal(attack) if isinstance(attack, Attack) else _from_per_image(attack)
+
+
+def _from_per_image(attack: PerImage) -> Defence:
+    def perturb(step: TrainStep) -> tuple[Images, None]:
+        clean = step.batch.images
+        images = attack(step.key, step.model, _complete_batch(step), step.eps)
+        require(
+            images.shape == clean.shape,
+            f"An attack must return images of shape {list(clean.shape)}; got {list(images.shape)}.",
+        )
+        return step.batch.plus(jnp.clip(images - clean, -step.eps, step.eps)), None
+
+    return Defence(perturb)
+
+
+def _from_universal(attack: Attack) -> Defence:
+    """Carry the attack's state through training: take one step on each batch, then add δ."""
+
+    def perturb(step: TrainStep) -> tuple[Images, State]:
+        shape = step.batch.images.shape[1:]
+        like = jax.eval_shape(lambda: attack.init(step.key, shape, step.eps))
+        state = replace(_with_keys(step.memory, like), eps=step.eps)
+        state, _ = attack.step(state, step.model, _complete_batch(step), step.axis_name)
+        delta = jnp.clip(state.delta, -step.eps, step.eps)
+        return step.batch.plus(delta[None]), _without_keys(state)
+
+    return Defence(
+        perturb, init=lambda key, shape, eps: _without_keys(attack.init(key, shape, eps))
+    )
+
+
+def _complete_batch(step: TrainStep) -> Batch:
+    """The batch with all that crafting gives an attack. XLA drops what goes unused."""
+    batch = step.batch
+    return replace(batch, mask=batch.weights > 0, clean=step.model(batch.images).logits)
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _without_keys(state: State) -> State:
+    """Turn random keys into plain numbers, which a checkpoint can hold."""
+    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else jnp.asarray(x), state)
+
+
+def _with_keys(state: State, like: State) -> State:
+    return jax.tree.map(lambda x, y: jax.random.wrap_key_data(x) if _is_key(y) else x, state, like)

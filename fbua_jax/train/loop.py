@@ -1,167 +1,33 @@
 """The training loop."""
 
-from collections.abc import Callable
+import hashlib
+import os
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jax import lax
-from jax.sharding import Mesh
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-from fbua_jax.core.checkpoints import keep, resume
-from fbua_jax.core.devices import mesh, positions, replicate, shard, total, tuned_jit
-from fbua_jax.core.types import Batch, Model, Progress, silent
+from fbua_jax.core.checkpoints import Checkpoints
+from fbua_jax.core.devices import mesh
+from fbua_jax.core.plugins import fingerprint
+from fbua_jax.core.types import Attack, Batch, Model, PerImage, Progress, silent
 from fbua_jax.data import Chips, Scenes
 from fbua_jax.errors import InputError, require
-from fbua_jax.losses import task_loss
 from fbua_jax.models import Network, network_of
+from fbua_jax.models.network import Unnamed
+from fbua_jax.models.saved import weights_digest
 from fbua_jax.settings import MAX_SEED, Hardening, Recipe, SceneRecipe
 from fbua_jax.train.augment_chips import Draw, chip_batches
 from fbua_jax.train.augment_scenes import scene_batches
-from fbua_jax.train.defences import DEFENCES, Defence, Turn
+from fbua_jax.train.defences import Defence, defence_from, named_defence
+from fbua_jax.train.steps import DefenceState, TrainState, compile_steps, defended, schedule, start
 
 VERSION = 1  # raise it when the same settings would train other weights
 STEPS_PER_CALL = 16  # starting a call can cost as much as a step
 _RAMP = 0.2  # the share of a hardening over which its budget grows from zero
-
-
-class Guard(NamedTuple):
-    """What a defence carries through training."""
-
-    eps: Any
-    ramp: Any  # steps
-    memory: Any
-
-
-class Training(NamedTuple):
-    variables: Any
-    optimizer: Any
-    step: Array
-    loss: Array
-    guard: Any = None
-
-
-Steps = Callable[[Training, PRNGKeyArray, np.ndarray, Batch], Training]
-
-
-def make_optimizer(kind: str, decay: float) -> optax.GradientTransformation:
-    """With a rate of one. The schedule is an argument of the steps, so it compiles nothing."""
-    if kind == "sgd":
-        return optax.chain(optax.add_decayed_weights(decay), optax.sgd(1.0, momentum=0.9))
-    return optax.adamw(
-        1.0,
-        b2=0.99,
-        weight_decay=decay,
-        mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
-    )
-
-
-def schedule(recipe: Recipe, steps: int) -> np.ndarray:
-    """The learning rate of each step."""
-    if recipe.optimizer == "sgd":
-        drops = {steps // 2: 0.1, steps * 3 // 4: 0.1}
-        rate = optax.piecewise_constant_schedule(recipe.rate, drops)
-    else:
-        rate = optax.warmup_cosine_decay_schedule(recipe.rate / 25, recipe.rate, steps // 8, steps)
-    return np.asarray(rate(np.arange(steps)), np.float32)
-
-
-def start(model: Model, recipe: Recipe, guard: Guard | None = None) -> Training:
-    optimizer = make_optimizer(recipe.optimizer, recipe.decay)
-    shapes = jax.eval_shape(optimizer.init, model.variables["params"])
-    moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-    # Steps overwrite their state in place, so they get a copy of the caller's weights.
-    fresh = Training(model.variables, moments, jnp.int32(0), jnp.float32(0), guard)
-    return replicate(jax.tree.map(np.array, fresh))
-
-
-def gradients(
-    network: Network,
-    smoothing: float,
-    variables: Any,
-    key: PRNGKeyArray,
-    batch: Batch,
-    axis_name: str | None = None,
-) -> tuple[Array, Any, Any]:
-    """The whole batch's mean loss, its gradient, and the new running statistics."""
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, positions(len(batch), axis_name))
-    shares = batch.weights / total(batch.weights.sum(), axis_name)
-
-    def own_loss(params: Any) -> tuple[Array, Any]:
-        output, statistics = network.train(
-            {**variables, "params": params},
-            batch.images,
-            weights=batch.weights,
-            keys=keys,
-            axis_name=axis_name,
-        )
-        return (task_loss(output, batch.labels, smoothing) * shares).sum(), statistics
-
-    (loss, statistics), gradient = jax.value_and_grad(own_loss, has_aux=True)(variables["params"])
-    loss, gradient = total((loss, gradient), axis_name)
-    return loss, gradient, statistics
-
-
-def _defended(
-    defence: Defence,
-    network: Network,
-    state: Training,
-    key: PRNGKeyArray,
-    batch: Batch,
-    axis_name: str | None,
-) -> tuple[Batch, Guard]:
-    guard, model = state.guard, network.bind(state.variables, ())
-    eps = guard.eps * jnp.minimum((state.step + 1) / guard.ramp, 1)
-    numbered = replace(batch, ids=positions(len(batch), axis_name))
-    key = jax.random.fold_in(key, MAX_SEED)  # apart from the keys of dropout
-    images, memory = defence.disturb(Turn(key, model, numbered, eps, guard.memory, axis_name))
-    return replace(batch, images=images), guard._replace(memory=memory)
-
-
-def compile_steps(network: Network, recipe: Recipe, defence: Defence | None = None) -> Steps:
-    """`steps(state, key, rates, batches)`: a step on each batch, until a rate is negative."""
-    how = recipe.optimizer, recipe.decay, recipe.smoothing
-    return _compile_steps(network, *how, defence, mesh())
-
-
-@lru_cache(maxsize=4)
-def _compile_steps(
-    network: Network,
-    kind: str,
-    decay: float,
-    smoothing: float,
-    defence: Defence | None,
-    devices: Mesh,
-) -> Steps:
-    optimizer = make_optimizer(kind, decay)
-
-    def steps(
-        state: Training, key: PRNGKeyArray, rates: Array, batches: Batch, axis_name: str | None
-    ) -> Training:
-        def step(index: int, state: Training) -> Training:
-            batch = jax.tree.map(lambda x: x[index], batches)
-            step_key, guard = jax.random.fold_in(key, state.step), None
-            if defence:
-                batch, guard = _defended(defence, network, state, step_key, batch, axis_name)
-            loss, gradient, statistics = gradients(
-                network, smoothing, state.variables, step_key, batch, axis_name
-            )
-            params = state.variables["params"]
-            updates, moments = optimizer.update(gradient, state.optimizer, params)
-            params = optax.tree.add_scale(params, rates[index], updates)
-            variables = {**state.variables, "params": params, **statistics}
-            return Training(variables, moments, state.step + 1, loss, guard)
-
-        return lax.fori_loop(0, (rates >= 0).sum(), step, state)
-
-    compiled = tuned_jit(shard(steps, devices, axis=1), donate_argnums=0)
-    return lambda state, *arguments: compiled(state, *replicate(arguments))
 
 
 def train(
@@ -169,23 +35,49 @@ def train(
     images: Chips | Scenes,
     recipe: Recipe,
     seed: int = 0,
-    checkpoints: Path | None = None,
+    checkpoints: str | os.PathLike[str] | None = None,
     progress: Progress = silent,
     hardening: Hardening | None = None,
+    *,
+    attack: PerImage | Attack | None = None,
 ) -> Model:
-    """Train on random parts of `images`, going on from the last epoch kept in `checkpoints`."""
+    """Train a model on random parts of `images`, and return the result as a new model.
+
+    Args:
+        model: One that is not frozen. If its classes have names, those of `images` are matched to
+            them; a new model takes the names of `images`.
+        images: Chips for a classifier, scenes for a detector. Random shifts use the chips' margin
+            around the model's input, or a reflection where they have none.
+        recipe: A `SceneRecipe` for a detector.
+        seed: Of the order, the augmentation, dropout and the defence.
+        checkpoints: A folder in which each epoch is kept. A later call goes on from there only if
+            its weights, images, recipe, seed and hardening are the same.
+        progress: Is told the steps done and the steps in all.
+        hardening: The defence that perturbs each batch, and its L-infinity budget.
+        attack: Perturbs each batch in place of the defence that `hardening` names. A universal
+            attack takes one step on each batch.
+    """
     network = network_of(model)
     require(not network.frozen, "A frozen model cannot be trained; load it with frozen=False.")
     if network.one_device and mesh().size > 1:
         with jax.default_device(jax.local_devices()[0]):
-            return train(model, images, recipe, seed, checkpoints, progress, hardening)
-    draw = _augmentation(network, images, recipe)
+            return train(
+                model, images, recipe, seed, checkpoints, progress, hardening, attack=attack
+            )
+    require(len(images), "There are no images to train on.")
+    images = _in_classes_of(model, images)
+    draw, key = _augmentation(network, images, recipe), jax.random.key(seed)
     per_epoch = -(-len(images) // recipe.batch)
     rates = schedule(recipe, per_epoch * recipe.epochs).reshape(recipe.epochs, per_epoch)
     rates = np.pad(rates, ((0, 0), (0, -per_epoch % STEPS_PER_CALL)), constant_values=-1)
-    defence, guard = _defence(network, hardening, per_epoch * recipe.epochs)
-    state = resume(start(model, recipe, guard), checkpoints)
-    steps, key = compile_steps(network, recipe, defence), jax.random.key(seed)
+    defence, carried = _defence(network, hardening, attack, key, per_epoch * recipe.epochs)
+    state, saved = start(model, recipe, carried), None
+    if checkpoints is not None:
+        code = _defence_code(defence, network, state) if defence and attack else ""
+        settings = images.digest, recipe, seed, hardening, code
+        saved = Checkpoints(Path(checkpoints), _run_digest(model, settings))
+        state = saved.restore(state)
+    steps = compile_steps(network, recipe, defence)
     for epoch in range(int(state.step) // per_epoch, recipe.epochs):
         rng = np.random.default_rng([seed, epoch])
         # The last batch wraps around to stay full.
@@ -200,19 +92,60 @@ def train(
             f"Training {network.architecture} diverged in epoch {epoch + 1}. "
             "--rate sets a lower learning rate.",
         )
-        keep(state, checkpoints)
+        if saved:
+            saved.save(state)
     return replace(model, variables=state.variables, classes=images.classes)
 
 
+def _in_classes_of(model: Model, images: Chips | Scenes) -> Chips | Scenes:
+    """Label the images by the model's classes, unless those are only numbers."""
+    ours, theirs = model.classes, images.classes
+    require(
+        len(ours) == len(theirs),
+        f"The model has {len(ours)} classes ({', '.join(ours)}), but the images have "
+        f"{len(theirs)} ({', '.join(theirs)}). Read the data with the model's `classes`, or "
+        "create a model for these.",
+    )
+    numbered = ours == tuple(map(str, range(len(ours)))) and set(ours) != set(theirs)
+    keep_labels = ours == theirs or numbered or isinstance(ours, Unnamed)
+    return images if keep_labels else images.relabelled(ours)
+
+
 def _defence(
-    network: Network, hardening: Hardening | None, steps: int
-) -> tuple[Defence | None, Guard | None]:
+    network: Network,
+    hardening: Hardening | None,
+    attack: PerImage | Attack | None,
+    key: PRNGKeyArray,
+    steps: int,
+) -> tuple[Defence | None, DefenceState | None]:
     if hardening is None:
+        require(attack is None, "Training under an attack needs its budget: pass `hardening` too.")
         return None, None
     require(not network.detects, "These defences are for classifiers; see `fbua ships`.")
-    defence = DEFENCES[hardening.defence]
-    memory = defence.memory(network.preprocessing.shape)
-    return defence, Guard(np.float32(hardening.eps), np.float32(_RAMP * steps), memory)
+    defence = named_defence(hardening.defence) if attack is None else defence_from(attack)
+    key = jax.random.fold_in(key, MAX_SEED)  # apart from the keys of the steps
+    memory = defence.init(key, network.preprocessing.shape, hardening.eps)
+    return defence, DefenceState(np.float32(hardening.eps), np.float32(_RAMP * steps), memory)
+
+
+def _defence_code(defence: Defence, network: Network, state: TrainState) -> str:
+    """Hash what a defence computes and starts from, as its name may stand for any attack."""
+    batch = Batch(np.zeros((2, *network.preprocessing.shape), np.float32), np.zeros(2, np.int32))
+    first = jax.device_get(state.defence)
+
+    def defend(state: TrainState, key: PRNGKeyArray, batch: Batch) -> Any:
+        return defended(defence, network, state, key, batch, None), first
+
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
+    return fingerprint(defend, shapes, jax.random.key(0), batch)
+
+
+def _run_digest(model: Model, settings: tuple) -> str:
+    """Hash the model that a run starts from, and its settings."""
+    network = network_of(model)
+    described = network.architecture, network.size, network.preprocessing, network.options
+    content = repr((weights_digest(model), described, settings))
+    return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 def _augmentation(network: Network, images: Chips | Scenes, recipe: Recipe) -> Draw:
