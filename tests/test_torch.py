@@ -43,10 +43,10 @@ def test_weight_gradients_and_running_statistics():
     model, module = models.create("torch_toys:build", KEY, 3, CROP), torch_toys.build().train()
     _, gradient, statistics = train.gradients(model.apply, 0, model.variables, KEY, BATCH)
     torch.nn.functional.cross_entropy(module(tensor(BATCH.images)), LABELS).backward()
-    for name, own in module.named_parameters():
-        np.testing.assert_allclose(gradient[name], own.grad, atol=1e-6)
-    for name, own in statistics["batch_stats"].items():
-        np.testing.assert_allclose(own, module.state_dict()[name], atol=1e-6)
+    for name, value in module.named_parameters():
+        np.testing.assert_allclose(gradient[name], value.grad, atol=1e-6)
+    for name, value in statistics["batch_stats"].items():
+        np.testing.assert_allclose(value, module.state_dict()[name], atol=1e-6)
     untouched = torch_toys.build().eval()(tensor(BATCH.images)).detach()
     np.testing.assert_allclose(model(BATCH.images).logits, untouched, atol=1e-6)
 
@@ -64,20 +64,17 @@ def test_the_gradient_meets_the_dropout_of_its_own_forward_pass():
     np.testing.assert_allclose(gradient["4.bias"], 2 * (logits != 0).sum(0))
 
 
-def test_a_wrong_size_class_count_or_state_dict_is_named(tmp_path):
-    with pytest.raises(InputError, match="--crop"):
+def test_a_wrong_size_or_class_count_is_named():
+    with pytest.raises(InputError, match=r"--crop.*--resize.*--pad.*--size"):
         models.build("torch_toys:build", 3, 24)
     with pytest.raises(InputError, match="gives 3 scores"):
         models.build("torch_toys:build", 4, CROP)
-    torch.save(torch_toys.build(), tmp_path / "whole.pt")  # a pickle that would run code
-    with pytest.raises(InputError, match="not a state dict"):
-        models.build("torch_toys:build", 3, CROP).torch.read(tmp_path / "whole.pt")
 
 
 def test_a_checkpoint_of_an_awkward_module_on_two_devices(fbua, shortcut_folder, tmp_path):
     module = torch_toys.Awkward(num_classes=3)
     module.order = torch.tensor([2, 0, 1])
-    state = {f"module.{name}": own for name, own in module.state_dict().items()}
+    state = {f"module.{name}": value for name, value in module.state_dict().items()}
     torch.save({"epoch": 3, "state_dict": state}, tmp_path / "last.pt")
     arguments = overriding(
         *["harden", "--model", "torch_toys:Awkward", "--weights", tmp_path / "last.pt"],

@@ -1,6 +1,5 @@
 """A Linen module with its preprocessing, as the static half of a `Model`."""
 
-import inspect
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,12 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from fbua_jax.core.devices import on_cpu
-from fbua_jax.core.plugins import accepts, fingerprint, resolve
+from fbua_jax.core.plugins import accepts, fingerprint
 from fbua_jax.core.resizing import resize
 from fbua_jax.core.types import Images, Mode, Model, Output
 from fbua_jax.errors import InputError, require
 from fbua_jax.models.classifiers import CLASSIFIERS, SMALLEST_INPUT
-from fbua_jax.models.external.scores import one_line
+from fbua_jax.models.external.interface import Feeding
+from fbua_jax.models.external.plugin import make_plugin
 from fbua_jax.models.external.torch_bridge import TorchBridge
 from fbua_jax.models.yolo import YoloV3
 from fbua_jax.settings import (
@@ -78,9 +78,9 @@ class Network:
         return *sides(self.size), self.preprocessing.channels
 
     @property
-    def torch(self) -> Any:
-        """The `TorchHost` of a user's PyTorch module, if this is one."""
-        return self.module.host if isinstance(self.module, TorchBridge) else None
+    def torch(self) -> bool:
+        """Whether this is a user's PyTorch module."""
+        return isinstance(self.module, TorchBridge)
 
     def train(self, variables: Any, images: Images, **fields: Any) -> tuple[Output, Any]:
         """Run with batch statistics and dropout. Also returns the new running statistics."""
@@ -172,8 +172,8 @@ def build(
         "--size enlarges or shrinks what the model is fed.",
     )
     size = as_size(size, "--size")
-    module = _module(name, num_classes, size, **options)
     preprocessing = preprocessing or Preprocessing(crop=size)
+    module = _module(name, num_classes, Feeding(preprocessing, size), **options)
     tuned = on_cpu() if tuned is None else tuned
     hashable = {key: tuple(x) if isinstance(x, list) else x for key, x in options.items()}
     network = Network(name, module, size, preprocessing, tuned, tuple(hashable.items()))
@@ -185,36 +185,34 @@ def build(
     return network
 
 
-def bare_module(name: str, classes: int, **options: Any) -> Any:
-    """What a built-in or the user's function makes. PyTorch modules are known by `state_dict`."""
-    make = resolve("model", name, BUILT_IN)
-    if hasattr(make, "state_dict") and not isinstance(make, type):
-        return make
-    require(callable(make), f"{name} must be a function or class that makes a model.")
-    try:
-        if "num_classes" in inspect.signature(make).parameters:
-            return make(num_classes=classes, **options)
-        if accepts(make, 0) and (hasattr(made := make(), "state_dict") or not accepts(make, 1)):
-            return made
-        return make(classes, **options)
-    except Exception as error:  # the user's code
-        raise InputError(f"{name} failed: {type(error).__name__}: {one_line(error)}") from error
+def bare_module(name: str, classes: int) -> Any:
+    """What a built-in or the user's function makes."""
+    return make_plugin(name, classes, BUILT_IN).value
 
 
-def _module(name: str, classes: int, size: Any, **options: Any) -> nn.Module:
-    """A PyTorch module's options are `torch_mean` and `torch_std`, by channel."""
-    normalisation = options.pop("torch_mean", ()), options.pop("torch_std", ())
-    module = bare_module(name, classes, **options)
-    if hasattr(module, "state_dict"):
-        from fbua_jax.models.external.torch_host import TorchHost
+def _module(name: str, classes: int, feeding: Feeding, **options: Any) -> nn.Module:
+    """A PyTorch module's options are `torch_mean` and `torch_std`, by channel.
 
-        return TorchBridge(classes, TorchHost(name, module, size, classes, normalisation))
-    if isinstance(module, nn.Module) and accepts(module.__call__, 2):
-        return module
-    raise InputError(
+    A saved one also has `torch_channels` and `torch_activation`, which its weights decided.
+    """
+    mean, std = (tuple(options.pop(key, ())) for key in ("torch_mean", "torch_std"))
+    taken, activation = options.pop("torch_channels", None), options.pop("torch_activation", None)
+    plugin = make_plugin(name, classes, BUILT_IN, **options)
+    if plugin.kind == "torch":
+        from fbua_jax.models.external.torch_module import owned_module
+        from fbua_jax.models.external.torch_probe import probe
+
+        feeding = replace(feeding, mean=mean, std=std)
+        module = owned_module(plugin)
+        probed = probe(name, module, feeding, classes, taken=taken, activation=activation)
+        require(probed.variables["params"], f"{name} gives a module with no parameters.")
+        return TorchBridge(probed)
+    require(
+        plugin.kind == "linen" and accepts(plugin.value.__call__, 2),
         f"{name}(num_classes) must return a Linen module with `__call__(self, x, mode)`, or "
-        f"{name}() a PyTorch module."
+        f"{name}() a PyTorch module.",
     )
+    return plugin.value
 
 
 def network_of(model: Model) -> Network:

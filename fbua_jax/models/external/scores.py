@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,12 +14,13 @@ from fbua_jax.core.resizing import resize
 from fbua_jax.core.types import Shape
 from fbua_jax.errors import InputError, require
 from fbua_jax.models.external.interface import Feeding
-from fbua_jax.settings import Preprocessing, Size, show_size
+from fbua_jax.settings import Preprocessing, Size, show_size, sides
 
 type Activation = Literal["softmax", "sigmoid"] | None
 
 GRADIENT_DRAWS = 8  # over which a random model's input gradient is averaged
 _LUMINANCE = 0.299, 0.587, 0.114  # ITU-R 601, as Pillow and torchvision have it
+_BATCH, _BATCH_PIXELS = 32, 8 * 224**2  # bound the memory of a call
 _SAMPLE = 8  # of the user's images among the probes
 _REPEATS = 6  # calls that must agree for a model to count as deterministic
 _TINY = 1e-37  # just above the smallest normal float32
@@ -80,7 +81,7 @@ def channels_for(feeding: Feeding, taken: int) -> Channels:
 def feed(images: np.ndarray, size: Size, channels: Channels) -> np.ndarray:
     """A new array [n, *size, channels taken]: the images enlarged, and then normalised."""
     images = np.asarray(images, np.float32)
-    if images.shape[1:3] != (size if isinstance(size, tuple) else (size, size)):
+    if images.shape[1:3] != sides(size):
         images = np.asarray(resize(images, size))
     return channels(images)
 
@@ -88,6 +89,11 @@ def feed(images: np.ndarray, size: Size, channels: Channels) -> np.ndarray:
 def in_batches(function: Callable[[Any], np.ndarray], images: Any, size: int) -> np.ndarray:
     """Apply `function` to at most `size` images at a time."""
     return np.concatenate([function(images[i : i + size]) for i in range(0, len(images), size)])
+
+
+def batch_size(size: Size) -> int:
+    """How many images of this size a model gets at once."""
+    return min(max(_BATCH_PIXELS // math.prod(sides(size)), 1), _BATCH)
 
 
 def size_choices(taken: tuple[int, int] | None = None) -> str:
@@ -117,8 +123,9 @@ class Reading:
     activation: Activation = None  # log-probabilities are logits already
     single: bool = False  # one output, for the second of two classes
 
-    def __call__(self, scores: Any) -> Any:
-        xp, logits = scores.__array_namespace__(), scores
+    def __call__(self, scores: Any, xp: Any = None) -> Any:
+        """For a PyTorch tensor, pass `torch` as `xp`."""
+        xp, logits = xp or scores.__array_namespace__(), scores
         if self.activation:
             require(
                 not (self.single and xp is np and ((scores < 0) | (scores > 1 + _ROUNDING)).any()),
@@ -126,9 +133,9 @@ class Reading:
                 "return two scores, or end it in a sigmoid.",
             )
             # Beyond [0, 1] the scores keep their order, so a wrong guess changes no prediction.
-            logits = xp.log(xp.maximum(scores, _TINY)) + xp.where(scores < 0, scores, 0)
+            logits = xp.log(xp.clip(scores, _TINY, None)) + xp.where(scores < 0, scores, 0)
         if self.activation == "sigmoid":
-            logits -= xp.log(xp.maximum(1 - scores, 2**-25))
+            logits = logits - xp.log(xp.clip(1 - scores, 2**-25, None))
         return xp.concatenate([xp.zeros_like(logits), logits], 1) if self.single else logits
 
     def notes(self, classes: Sequence[str]) -> tuple[str, ...]:
@@ -165,6 +172,40 @@ def require_classes(classes: int) -> None:
         f"A classifier needs 2 classes or more; got {classes}. For a model with one output, name "
         "both, the one that a high output means last: --classes NEGATIVE POSITIVE.",
     )
+
+
+def pick_scores(model: object, answer: Any, classes: int) -> Any:
+    """The scores among the outputs that a model returns in a tuple or a dictionary."""
+    first = answer[0] if isinstance(answer, list) and answer else answer
+    if isinstance(first, Mapping) and any("box" in str(key) for key in first):
+        raise InputError(not_a_classifier(model, ", ".join(map(str, first))))
+    if getattr(answer, "logits", None) is not None:
+        return answer.logits
+    if isinstance(answer, Mapping):
+        answer = (answer["logits"],) if "logits" in answer else tuple(answer.values())
+    # A list of rows is the scores themselves; a list of batches is several outputs.
+    elif isinstance(answer, list) and len(getattr(first, "shape", ())) > 1:
+        answer = tuple(answer)
+    if not isinstance(answer, tuple) or not answer:
+        return answer
+    arrays = [output for output in answer if hasattr(output, "shape")]
+    fitting = [output for output in arrays if holds_scores(output.shape, classes)]
+    # A label may come before the scores, and looks like one output for two classes.
+    fitting.sort(key=lambda output: math.prod(output.shape[1:]) != classes)
+    return (fitting or answer)[0]
+
+
+def as_rows(model: object, scores: Any, images: int, classes: int) -> Any:
+    """A NumPy or PyTorch output as [images, outputs], if it is these images' scores."""
+    if images == 1 and scores.ndim < 2:  # the batch was squeezed away
+        scores = scores.reshape(1, -1)
+    require(
+        scores.shape[:1] == (images,),
+        f"{model} must give a row of scores for each image; for {images} images it gave an array "
+        f"of shape {list(scores.shape)}.",
+    )
+    require_scores(model, tuple(scores.shape), classes)
+    return scores.reshape(images, -1)
 
 
 def holds_scores(shape: Shape, classes: int) -> bool:

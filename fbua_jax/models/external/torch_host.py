@@ -1,162 +1,204 @@
-"""A user's PyTorch module as three functions of NumPy arrays: scores, and two gradients."""
+"""A PyTorch module as a forward and a backward pass on NumPy arrays."""
 
-import hashlib
-import inspect
-import re
+import itertools
 import threading
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from fbua_jax.errors import InputError, require
-from fbua_jax.models.external import scores as foreign
-from fbua_jax.models.external.torch_files import read_state, to_safetensors
+from fbua_jax.errors import InputError
+from fbua_jax.models.external import scores
+from fbua_jax.models.external.plugin import make_plugin
+from fbua_jax.models.external.torch_module import (
+    LastActivation,
+    fixed_shape,
+    owned_module,
+    private_copy,
+    seeded,
+    unwrapped,
+)
+from fbua_jax.models.external.torch_weights import Arrays, Weights, as_array, as_real
 
-Arrays = dict[str, Any]
-_ONE_AT_A_TIME = threading.Lock()  # PyTorch has one random generator, and uses every core itself
+ONE_AT_A_TIME = threading.RLock()  # PyTorch has one random generator, and uses every core itself
+# A backward pass may never come, so the graphs that wait for one are bounded.
+_MOST_GRAPHS = 32
+_MOST_PIXELS = 64 * 224**2
+
+
+class _Graph(NamedTuple):
+    """A forward pass that waits for its backward pass."""
+
+    logits: Tensor
+    inputs: dict[str | None, Tensor]  # parameters by name, and the images under None
+    pixels: int
 
 
 class TorchHost:
-    """Each call first loads the variables that it is given, so calls leave nothing behind."""
+    """Runs a module that it owns, on normalised images [n, h, w, c].
 
-    def __init__(
+    Each call brings its variables, so results depend on nothing that an earlier call left. The
+    graph of a forward pass is kept for its backward pass, which makes it again if it has gone.
+    """
+
+    def __init__(self, name: str, module: torch.nn.Module, classes: int) -> None:
+        self.name, self.module, self.classes = name, module, classes
+        self.weights = Weights(module)
+        self.reading = scores.Reading()  # these two are set once the module has been probed
+        self.random = False
+        tensors = itertools.chain(module.parameters(), module.buffers())
+        self.device = next(tensors, torch.empty(0)).device
+        self._required = {name: param.requires_grad for name, param in module.named_parameters()}
+        self._inner = unwrapped(module)
+        self._batch = fixed_shape(self._inner)[0]
+        self._training: bool | None = None
+        self._by_weight: bool | None = None  # whether the parameters require gradients
+        self._graphs: dict[int, _Graph] = {}
+        self._tickets = itertools.count(1)
+
+    def predict(self, variables: Arrays, images: np.ndarray, seed: int | None = None) -> np.ndarray:
+        """Logits from the module's own output. Without a seed, any random draws are fresh."""
+        with ONE_AT_A_TIME, torch.no_grad():
+            self.load(variables)
+            output = self.output(
+                self._tensor(images), next(self._tickets) if seed is None else seed
+            )
+            return self.reading(as_array(output).copy())
+
+    def forward(
+        self, wanted: tuple[bool, bool], variables: Arrays, images: Any, seed: Any
+    ) -> tuple[np.ndarray, Arrays, np.ndarray]:
+        """Logits, new running statistics, and a ticket for `backward`.
+
+        `wanted` says whether gradients by the weights and by the images will be asked for. A seed
+        means training.
+        """
+        with ONE_AT_A_TIME:
+            ticket = next(self._tickets) % 2**32
+            graph = self._record(wanted, variables, images, seed, ticket)
+            if any(wanted):
+                self._keep(ticket, graph)
+            statistics = self.weights.statistics() if seed is not None else {}
+            statistics = {name: as_array(tensor).copy() for name, tensor in statistics.items()}
+            return as_array(graph.logits).copy(), statistics, np.array(ticket, np.uint32)
+
+    def backward(
         self,
-        name: str,
-        module: torch.nn.Module,
-        size: int,
-        classes: int,
-        normalisation: tuple[Sequence[float], Sequence[float]] = ((), ()),
-    ) -> None:
-        self.name, self._size, self._softmax = name, size, False
-        self._module = module.float()
-        self._params = {n: p for n, p in module.named_parameters() if p.is_floating_point()}
-        require(self._params, f"{name} gives a module with no parameters.")
-        self._device = next(iter(self._params.values())).device
-        self.initial = self._variables()
-        self._channels = self._channels_taken()
-        self._mean, self._std = map(
-            self._tensor, foreign.by_channel(*normalisation, self._channels)[..., None, None]
-        )
-        scores = self._probe(self.initial)
-        require(scores.shape[1] == classes, foreign.wrong_classes(name, scores.shape[1], classes))
-        self._softmax = foreign.is_softmax(scores)
+        wanted: tuple[bool, bool],
+        variables: Arrays,
+        images: Any,
+        seed: Any,
+        ticket: Any,
+        cotangents: Any,
+    ) -> tuple[Arrays | None, np.ndarray | None]:
+        """Gradients by the weights and by the images, for `cotangents` [k, n, classes]."""
+        with ONE_AT_A_TIME:
+            found = None
+            if graph := self._graphs.pop(int(ticket), None):
+                with suppress(RuntimeError):  # a later pass wrote to a tensor that this one saved
+                    found = self._gradients(graph, cotangents)
+            if found is None:
+                graph = self._record(wanted, variables, images, seed, int(ticket))
+                found = self._gradients(graph, cotangents)
+        by_image = found.pop(None, None)
+        return found if wanted[0] else None, by_image
 
-    def fingerprint(self) -> str:
-        """Of its layers, the source of their classes, and what it answers with fixed weights."""
-        rng, kinds = np.random.default_rng(0), {type(own) for own in self._module.modules()}
-        fixed = {
-            kind: {
-                name: np.float32(rng.random(own.shape) / 50) if own.dtype.kind == "f" else 0 * own
-                for name, own in arrays.items()
-            }
-            for kind, arrays in self.initial.items()
-        }
-        files = {getattr(inspect.getmodule(kind), "__file__", None) for kind in kinds} - {None}
-        parts = [re.sub("0x[0-9a-f]+", "", repr(self._module)).encode()]
-        parts += [self._probe(fixed).tobytes(), *sorted(Path(str(f)).read_bytes() for f in files)]
-        self._load(self.initial)
-        return hashlib.sha256(b"".join(parts)).hexdigest()
+    def load(self, variables: Arrays) -> None:
+        if self.weights.load(variables):
+            self._graphs.clear()
 
-    def forward(self, variables: Arrays, images: Any, seed: Any) -> tuple[np.ndarray, Arrays]:
-        """Scores and the running statistics after them. A seed means training."""
-        with _ONE_AT_A_TIME, torch.no_grad():
-            self._load(variables)
-            scores = _array(self._scores(self._tensor(images), seed))
-            return scores, {name: _array(own) for name, own in self._statistics().items()}
+    def export(self, variables: Arrays) -> torch.nn.Module:
+        """A new module with these variables, in evaluation mode."""
+        with ONE_AT_A_TIME:
+            self.load(variables)
+            self._set_training(False)
+            module = self._another()
+        for name, param in module.named_parameters():
+            param.requires_grad_(self._required[name])
+        return module
 
-    def image_gradient(self, variables: Arrays, images: Any, seed: Any, g: Any) -> np.ndarray:
-        x = self._tensor(images)
-        return self._gradients({"x": x}, variables, x, seed, g)["x"]
-
-    def weight_gradient(self, variables: Arrays, images: Any, seed: Any, g: Any) -> Arrays:
-        return self._gradients(self._params, variables, self._tensor(images), seed, g)
-
-    def read(self, file: Path) -> Arrays:
-        """The variables in a file with a state dict."""
-        state, own = read_state(file), self._module.state_dict()
-        names = {name.removeprefix("module."): name for name in own}  # `DataParallel` adds it
-        state = {names.get(str(n).removeprefix("module."), n): value for n, value in state.items()}
+    def _another(self) -> torch.nn.Module:
         try:
-            self._module.load_state_dict(state)
-        except RuntimeError as error:
-            raise InputError(
-                f"--weights {file} does not fit {self.name}: {foreign.one_line(error)}"
-            ) from error
-        return self._variables()
+            return private_copy(self.name, self.module)
+        except InputError:  # only a named module gets this far, and it can be built again
+            module = owned_module(make_plugin(self.name, self.classes))
+            module.load_state_dict(self.module.state_dict())
+            return module.eval()
 
-    def safetensors(self, variables: Arrays) -> bytes:
-        """A whole state dict, for `load_state_dict`."""
-        with _ONE_AT_A_TIME:
-            self._load(variables)
-            return to_safetensors(self._module.state_dict())
+    def _set_training(self, training: bool) -> None:
+        if training != self._training:
+            with suppress(NotImplementedError):  # an exported program has one mode
+                self.module.train(training)
+            self._training = training
 
-    def _channels_taken(self) -> int:
-        self._module.eval()
-        errors = []
-        for channels in 1, 3:
-            try:
-                with torch.no_grad():
-                    self._module(torch.zeros(2, channels, *[self._size] * 2, device=self._device))
-                return channels
-            except Exception as error:  # the user's code
-                errors.append(foreign.one_line(error))
-        raise InputError(
-            f"{self.name} fails on images of {self._size} px. With one channel: {errors[0]} "
-            f"With three: {errors[1]} Check --crop and --size."
-        )
+    def output(self, images: Tensor, seed: int, training: bool = False) -> Tensor:
+        """The module's scores [n, outputs], as it gives them."""
+        self._set_training(training)
+        x = images.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
+        with seeded(seed, self.device):
+            if self._batch is None:
+                return self._call(x)
+            rows = torch.arange(len(x) + -len(x) % self._batch).clamp_max(len(x) - 1)
+            return torch.cat([self._call(x[part]) for part in rows.split(self._batch)])[: len(x)]
 
-    def _probe(self, variables: Arrays) -> np.ndarray:
-        return self.forward(variables, foreign.probe_images(self._size), None)[0]
+    def _call(self, x: Tensor) -> Tensor:
+        found = torch.as_tensor(scores.pick_scores(self.name, self._inner(x), self.classes))
+        return scores.as_rows(self.name, found, len(x), self.classes).float()
 
-    def _gradients(
-        self, wanted: Arrays, variables: Arrays, x: torch.Tensor, seed: Any, g: Any
-    ) -> Arrays:
-        with _ONE_AT_A_TIME, torch.enable_grad():
-            self._load(variables)
-            for own in self._params.values():
-                own.requires_grad_(False)
-            inputs = [own.requires_grad_() for own in wanted.values()]
-            scores = self._scores(x, seed)
-            if not scores.requires_grad:  # a detached model: the audit reports no slope
-                return {name: np.zeros(own.shape, np.float32) for name, own in wanted.items()}
-            found = torch.autograd.grad(scores, inputs, self._tensor(g), materialize_grads=True)
-            return dict(zip(wanted, map(_array, found), strict=True))
+    def _record(
+        self, wanted: tuple[bool, bool], variables: Arrays, images: Any, seed: Any, ticket: int
+    ) -> _Graph:
+        by_weight, by_image = wanted
+        self.load(variables)
+        if any(wanted) and by_weight != self._by_weight:
+            self._graphs.clear()
+            self._by_weight = by_weight
+            for param in self.weights.params.values():
+                param.requires_grad_(by_weight)
+        x, training = self._tensor(images).requires_grad_(by_image), seed is not None
+        draws = scores.GRADIENT_DRAWS if self.random and by_image and not training else 1
+        # The ticket seeds the draws, so they are fresh, and yet can be made again.
+        seeds = [int(seed)] if training else [(ticket + (i << 28)) % 2**32 for i in range(draws)]
+        with torch.set_grad_enabled(any(wanted)):
+            logits = torch.stack([self._logits(x, seed, training) for seed in seeds]).mean(0)
+        inputs: dict[str | None, Tensor] = {None: x} if by_image else {}
+        inputs.update(self.weights.params.items() if by_weight else ())
+        return _Graph(logits, inputs, draws * x[..., 0].numel())
 
-    def _scores(self, images: torch.Tensor, seed: Any) -> torch.Tensor:
-        x = (images.permute(0, 3, 1, 2) - self._mean) / self._std
-        with torch.random.fork_rng([]):
-            torch.manual_seed(int(0 if seed is None else seed))  # the same dropout in each pass
-            self._module.train(seed is not None)
-            answer = self._module(x.contiguous())
-        if isinstance(answer, Mapping):
-            answer = answer.get("logits", list(answer.values()))
-        scores = (answer[0] if isinstance(answer, tuple | list) else answer).reshape(len(x), -1)
-        return scores.clamp_min(torch.finfo().tiny).log() if self._softmax else scores
+    def _logits(self, images: Tensor, seed: int, training: bool) -> Tensor:
+        last = LastActivation(self.reading.activation)
+        with last if self.reading.activation else nullcontext():
+            output = self.output(images, seed, training)
+        if (logits := last.logits(output)) is None:
+            return self.reading(output, torch)
+        return scores.Reading(None, self.reading.single)(logits, torch)
 
-    def _statistics(self) -> Arrays:
-        """All that is not trained: running statistics, masks and tables."""
-        every = *self._module.named_buffers(), *self._module.named_parameters()
-        return {name: own for name, own in every if name not in self._params and own.numel()}
+    def _keep(self, ticket: int, graph: _Graph) -> None:
+        graphs = self._graphs
+        while graphs and (
+            len(graphs) >= _MOST_GRAPHS
+            or graph.pixels + sum(kept.pixels for kept in graphs.values()) > _MOST_PIXELS
+        ):
+            del graphs[next(iter(graphs))]
+        graphs[ticket] = graph
 
-    def _variables(self) -> Arrays:
-        groups = {"params": self._params, "batch_stats": self._statistics()}
+    def _gradients(self, graph: _Graph, cotangents: Any) -> dict[Any, np.ndarray]:
+        inputs, rows = list(graph.inputs.values()), []
+        for i, cotangent in enumerate(self._tensor(cotangents), 1):
+            if graph.logits.requires_grad:
+                more = i < len(cotangents)
+                row = torch.autograd.grad(
+                    graph.logits, inputs, cotangent, retain_graph=more, materialize_grads=True
+                )
+            else:
+                row = tuple(map(torch.zeros_like, inputs))
+            rows.append([as_array(as_real(gradient)) for gradient in row])
         return {
-            kind: {n: _array(own) for n, own in every.items()} for kind, every in groups.items()
+            name: np.stack(column) if len(column) > 1 else column[0][None]
+            for name, *column in zip(graph.inputs, *rows, strict=True)
         }
 
-    @torch.no_grad()
-    def _load(self, variables: Arrays) -> None:
-        given = variables["params"] | variables.get("batch_stats", {})
-        for name, own in (self._params | self._statistics()).items():
-            own.copy_(self._tensor(given[name]))
-
-    def _tensor(self, array: Any) -> torch.Tensor:
-        return torch.tensor(np.asarray(array), device=self._device)
-
-
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    array = tensor.detach().cpu().numpy()
-    return array.astype(np.int32 if array.dtype == np.int64 else array.dtype)  # as JAX holds it
+    def _tensor(self, array: Any) -> Tensor:
+        return torch.tensor(np.asarray(array), dtype=torch.float32, device=self.device)
