@@ -1,17 +1,23 @@
 """Suppression, average precision, YOLOv3 and its loss, each against another computation."""
 
+import json
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 import toys
 from faster_coco_eval import COCO, COCOeval_faster
+from PIL import Image
+from pycocotools import coco, cocoeval
 from scipy.special import expit
 
 from fbua_jax import Model, Output, models
 from fbua_jax.core import boxes
+from fbua_jax.data import Scene, Scenes, read_scenes
 from fbua_jax.data.scenes import fold
 from fbua_jax.evaluate import detect
-from fbua_jax.evaluate.detection_metrics import measure, resamplings
+from fbua_jax.evaluate.detection_metrics import measure, ratio, resamplings
 from fbua_jax.losses import task_loss
 from fbua_jax.models.yolo import cluster_anchors
 from fbua_jax.settings import SceneRecipe
@@ -70,7 +76,7 @@ def test_average_precision_agrees_with_faster_coco_eval():
         {
             "images": [{"id": i + 1} for i in range(len(truths))],
             "categories": [{"id": 1, "name": "a"}, {"id": 2, "name": "b"}],
-            "annotations": [own | {"id": i + 1} for i, own in enumerate(annotations(truths))],
+            "annotations": [box | {"id": i + 1} for i, box in enumerate(annotations(truths))],
         }
     )
     peer = COCOeval_faster(truth, truth.loadRes(annotations(detections)), "bbox")
@@ -78,6 +84,65 @@ def test_average_precision_agrees_with_faster_coco_eval():
     ours = measure(truths, detections)
     got = [ours.ap[0, 0], ours.ap50[0, 0], *ours.ap[1:, 0]]
     np.testing.assert_allclose(got, np.array(peer.stats)[[0, 1, 3, 4, 5]], atol=1e-6)
+
+
+def test_crowds_and_areas_count_as_in_pycocotools(tmp_path):
+    rng, (truths, detections) = np.random.default_rng(0), noisy_detections(2)
+
+    def annotation(image, box):
+        bbox = [*box[:2], *(box[2:4] - box[:2])]
+        return {"image_id": image, "category_id": int(box[4]), "bbox": bbox}
+
+    ships = [annotation(i, box) for i, image in enumerate(truths) for box in image]
+    for number, ship in enumerate(ships, 1):
+        area = rng.uniform(0.02, 1) * np.prod(ship["bbox"][2:])
+        ship |= {"id": number, "area": area, "iscrowd": int(number % 4 == 0)}
+    content = {
+        "images": [{"id": i, "file_name": f"{i}.png"} for i in range(len(truths))],
+        "categories": [{"id": 0, "name": "a"}, {"id": 1, "name": "b"}],
+        "annotations": ships,
+    }
+    (tmp_path / "all.json").write_text(json.dumps(content))
+    for image in content["images"]:
+        Image.new("L", (350, 350)).save(tmp_path / image["file_name"])
+    truth = coco.COCO(tmp_path / "all.json")
+    found = [
+        annotation(i, b) | {"score": b[5]} for i, image in enumerate(detections) for b in image
+    ]
+    peer = cocoeval.COCOeval(truth, truth.loadRes(found), "bbox")
+    peer.evaluate(), peer.accumulate(), peer.summarize()
+    scenes = read_scenes(tmp_path, size=175).split("all")
+    ours = measure([scene.truth() for scene in scenes.items], detections)
+    got = [ours.ap[0, 0], ours.ap50[0, 0], *ours.ap[1:, 0]]
+    np.testing.assert_allclose(got, peer.stats[[0, 1, 3, 4, 5]], atol=1e-6)
+    assert len(ours.found) == len(scenes.boxes) == len(ships) - len(ships) // 4
+
+
+def test_a_detection_on_a_crowd_is_neither_a_find_nor_a_false_alarm():
+    scene = Scene("a", np.zeros((99, 99)), [[0, 0, 9, 9, 0]], crowds=[[20, 20, 90, 90, 0]])
+    found = np.array([[30, 30, 40, 40, 0, 0.9], [50, 50, 60, 60, 0, 0.9], [0, 0, 9, 9, 0, 0.8]])
+    got = measure([scene.truth()], [found])
+    assert (got.ap50[0, 0], got.precision().value, got.recall().value) == pytest.approx((1, 1, 1))
+    assert got.claims.tolist() == [1]
+
+
+@pytest.mark.parametrize(("ships", "limit"), [(50, 100), (120, 300), (300, 600)])
+def test_every_ship_of_a_crowded_scene_can_be_found(ships, limit):
+    corners = 6.0 * np.c_[np.divmod(np.arange(ships), 20)]
+    scene = Scene("a", np.zeros((128, 128)), np.c_[corners, corners + 5, np.zeros(ships)])
+    assert Scenes((scene,), ("ship",)).most_detections == limit
+    output = Output(np.full((ships, 2), 3, np.float32), (), scene.boxes[:, :4])
+    found = np.asarray(
+        jax.jit(boxes.detections, static_argnums=2)(output, np.array([128, 128]), limit)
+    )
+    got = measure([scene.boxes], [found[found[:, 5] > 0]])
+    assert (got.ap50[0, 0], got.recall().value) == pytest.approx((1, 1))
+
+
+def test_an_interval_over_images_is_as_wide_as_the_binomial_one_of_images():
+    # Each image has ten ships, which are all found or all lost: 100 trials, not 1,000.
+    rate = ratio(np.repeat([10, 0], [70, 30]), np.full(100, 10))
+    assert (rate.low, rate.high) == pytest.approx((0.61, 0.79), abs=0.015)
 
 
 def test_each_resampling_is_the_library_on_the_images_drawn():
@@ -176,6 +241,10 @@ def test_detections_do_not_depend_on_the_other_scenes():
     together = detect.detect(model, scenes)
     np.testing.assert_allclose(together[3], detect.detect(model, scenes.take([3]))[0], atol=1e-4)
     assert together[3, :, 2].max() <= 50 and together[0, :, 3].max() <= 40
+    crowded = replace(scenes.items[3], boxes=scenes.items[3].boxes[[0] * 120])
+    longer = detect.detect(model, replace(scenes, items=(crowded,)))
+    assert longer.shape == (1, 300, 6)
+    np.testing.assert_allclose(longer[0, :100], together[3], atol=1e-4)
 
 
 def test_simulated_ships_are_brighter_than_their_sea():

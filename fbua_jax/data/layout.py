@@ -25,7 +25,7 @@ def survey(root: Path, classes: Sequence[str] | None, condition: Condition) -> L
     """Work out the layout from names and Phoenix headers, without decoding any image."""
     files = list_files(root)
     require(
-        not holds_boxes(files),
+        not holds_boxes(root, files),
         f"{root} looks like detection data (images with box labels), not class folders. {EXPECTED}",
     )
     chips, notes = _group_chips(root, files)

@@ -1,25 +1,42 @@
 """Reading a detection folder into a `Dataset`."""
 
 import os
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple, get_args
 
 import numpy as np
+from PIL import Image
 
 from fbua_jax.data import prepared
 from fbua_jax.data.dataset import MAX_BYTES, Dataset, assemble
-from fbua_jax.data.detection.labels import Box, Labels
-from fbua_jax.data.detection.layout import Entry, survey
-from fbua_jax.data.detection.paths import holds_boxes
+from fbua_jax.data.detection.labels import NULLS, Box, Labels
+from fbua_jax.data.detection.layout import survey
+from fbua_jax.data.detection.recognition import holds_boxes
+from fbua_jax.data.detection.yolo import is_yaml
 from fbua_jax.data.files import abridged, list_files, root_of
 from fbua_jax.data.listing import text
 from fbua_jax.data.names import class_key, find_class
-from fbua_jax.data.pixels import check_scale, to_pixels
+from fbua_jax.data.pixels import Decoded, check_scale, read_pixels, to_pixels
+from fbua_jax.data.raster import MAX_PIXELS
 from fbua_jax.data.scenes import Scene, Scenes
-from fbua_jax.errors import require
+from fbua_jax.errors import require, require_known
+from fbua_jax.settings import Unlabelled
 
 MAX_BOXES = 1024  # an image
+
+
+class Entry(NamedTuple):
+    """A scene that has been found but not yet decoded."""
+
+    id: str
+    labels: Labels
+    read: Callable[[float | None], Decoded]  # given the scale
+    count_pixels: Callable[[], int]
 
 
 def read_scenes(
@@ -28,37 +45,37 @@ def read_scenes(
     size: int | None = None,
     scale: float | None = None,
     classes: Sequence[str] | None = None,
+    unlabelled: Unlabelled | None = None,
 ) -> Dataset[Scenes]:
-    """Read images with YOLO, Pascal VOC or COCO labels.
+    """Read images with YOLO, Pascal VOC, COCO, LabelMe or DOTA labels.
 
     Args:
-        path: The folder, or `tfds:NAME`.
+        path: The folder, a YOLO `data.yaml`, or `tfds:NAME`.
         size: Rescale each image so that its longer side is this. By default, leave it as it is.
         scale: The raw magnitude that maps to white, for 16-bit and float files.
         classes: The classes to read, in order. By default all that have a box, sorted by name.
+        unlabelled: Whether an image with no label file is `empty` sea, or one to `skip`. By
+            default it is empty, but if most images of a folder have none, you must choose.
     """
     check_scale(scale)
+    if unlabelled is not None:
+        require_known("--unlabelled", unlabelled, get_args(Unlabelled))
     root = root_of(path)
     is_prepared = str(path).startswith(prepared.PREFIX)
-    entries, notes = _prepared(str(path)) if is_prepared else survey(root, list_files(root))
+    name, entries, notes = _prepared(str(path)) if is_prepared else _surveyed(root, unlabelled)
     every = [entry for split in entries.values() for entry in split]
-    require(
-        4 * len(every) * (size or 0) ** 2 <= MAX_BYTES,
-        f"{len(every):,} images of {size} px need over {MAX_BYTES // 2**30} GiB, the limit. "
-        "Use a smaller --size or fewer images.",
-    )
-    names, label_of = _classes((box.name for e in every for box in e.labels.boxes), classes, notes)
+    _check_memory(every, size)
+    names, label_of = _classes((box for e in every for box in e.labels.boxes), classes, notes)
     require(names, f"The labels in {root} hold no boxes.")
     remarks: Counter[str] = Counter()
     splits, resized = {}, []
     for split, rows in entries.items():
         scenes = []
-        for file, labels, read in rows:
+        for file, labels, read, _ in rows:
             image, remark = read(scale)
-            boxes, changes = _boxes(labels, image.shape[::-1], label_of)
-            remarks.update([remark, *changes])
+            scene, changes = _scene(file, image, labels, label_of)
+            remarks.update([remark, *sorted(changes)])
             resized += [file] if labels.size not in (None, image.shape[::-1]) else []
-            scene = Scene(file, image, boxes)
             scenes.append(scene.fitted(size) if size else scene)
         splits[split] = Scenes(tuple(scenes), names)
     # Public sets hold a few wrong sizes; where most are wrong, the images have been rescaled.
@@ -68,7 +85,6 @@ def read_scenes(
         "Use the original images, or rescale the labels too.",
     )
     notes += [f"The labels state another size for {abridged(resized)}."] if resized else []
-    name = str(path) if is_prepared else root.resolve().name
     return assemble(name, splits, notes, remarks, lambda s: [scene.content for scene in s.items])
 
 
@@ -76,28 +92,78 @@ def holds_scenes(path: str | os.PathLike[str]) -> bool:
     """Whether `read_scenes` is the reader for this data, and not `read`."""
     if str(path).startswith(prepared.PREFIX):
         return prepared.has_boxes(str(path))
-    return root_of(path).is_dir() and holds_boxes(list_files(root_of(path)))
+    root = root_of(path)
+    return holds_boxes(root, list_files(root)) if root.is_dir() else is_yaml(root)
 
 
-def _prepared(spec: str) -> tuple[dict[str, list[Entry]], list[str]]:
+def _surveyed(
+    root: Path, unlabelled: Unlabelled | None
+) -> tuple[str, dict[str, list[Entry]], list[str]]:
+    if is_yaml(root) and not root.is_dir():
+        require(root.exists(), f"{root} does not exist. Give a data.yaml, or its folder.")
+        chosen, root = root.name, root.parent
+        files = [file for file in list_files(root) if not is_yaml(file) or str(file) == chosen]
+    else:
+        files = list_files(root)
+    splits, notes = survey(root, files, unlabelled)
+
+    def entry(file: str, labels: Labels) -> Entry:
+        path = root / file
+        return Entry(file, labels, partial(read_pixels, path), partial(_count_pixels, path))
+
+    entries = {split: [entry(str(f), labels) for f, labels in splits[split]] for split in splits}
+    return root.resolve().name, entries, notes
+
+
+def _prepared(spec: str) -> tuple[str, dict[str, list[Entry]], list[str]]:
     names, (splits, notes) = prepared.box_names(spec), prepared.records(spec)
 
     def entry(record: dict) -> Entry:
-        name, objects = text(record["id"]), record["objects"]
+        name, objects, image = text(record["id"]), record["objects"], record["image"]
         origin, pairs = f"{name} of {spec}", zip(objects["label"], objects["bbox"], strict=True)
         boxes = [Box(names[label], tuple(box[[1, 0, 3, 2]]), origin) for label, box in pairs]
-        return Entry(
-            name, Labels(boxes, relative=True), partial(to_pixels, record["image"], origin)
-        )
+        read = partial(to_pixels, image, origin)
+        return Entry(name, Labels(boxes, relative=True), read, lambda: image[..., 0].size)
 
-    return {split: list(map(entry, own)) for split, own in splits.items()}, notes
+    return spec, {split: list(map(entry, records)) for split, records in splits.items()}, notes
+
+
+def _count_pixels(file: Path) -> int:
+    """Count an image's pixels from its header. A damaged file is left for the decoder to report."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        if file.suffix.lower() in (".tif", ".tiff"):
+            import tifffile
+
+            with tifffile.TiffFile(file) as tiff:
+                return tiff.pages.first.imagewidth * tiff.pages.first.imagelength
+        with Image.open(file) as image:
+            return image.width * image.height
+    return 0
+
+
+def _check_memory(entries: Sequence[Entry], size: int | None) -> None:
+    counts = [size**2 if size else entry.count_pixels() for entry in entries]
+    # An image over its own limit is refused by the decoder, which names it.
+    needed = 4 * sum(count for count in counts if size or count <= MAX_PIXELS)
+    require(
+        needed <= MAX_BYTES,
+        f"{len(entries):,} images {f'of {size} px' if size else 'at their full size'} need "
+        f"{needed / 2**30:.1f} GiB, and the limit is {MAX_BYTES // 2**30} GiB. "
+        "Use fewer images, or rescale them with a smaller --size.",
+    )
 
 
 def _classes(
-    spellings: Iterable[str], asked: Sequence[str] | None, notes: list[str]
+    boxes: Iterable[Box], asked: Sequence[str] | None, notes: list[str]
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     """The classes, and the label of each spelling that is kept."""
-    counts = Counter(spellings)
+    counts: Counter[str] = Counter()
+    for box in boxes:
+        require(
+            box.name.casefold() not in NULLS,
+            f"{box.origin}: its class is named {box.name or 'nothing'}. Give the class a name.",
+        )
+        counts[box.name] += 1
     found = sorted({class_key(n): n for n, _ in reversed(counts.most_common())}.values())
     if found == ["0"]:  # YOLO with no class list
         return tuple(asked or ["ship"]), {"0": 0}
@@ -109,11 +175,14 @@ def _classes(
     return names, {n: keys.index(class_key(n)) for n in counts if n not in others}
 
 
-def _boxes(
-    labels: Labels, size: tuple[int, ...], label_of: dict[str, int]
-) -> tuple[np.ndarray, set[str]]:
-    """The boxes in pixels, cut to the image, and remarks on what that changed."""
-    rows, remarks, limits = [], set(), np.array(size * 2)
+def _scene(
+    name: str, image: np.ndarray, labels: Labels, label_of: dict[str, int]
+) -> tuple[Scene, set[str]]:
+    """Put the boxes in pixels and cut them to the image, with remarks on what that changed."""
+    ships: list[list[float]] = []
+    crowds: list[list[float]] = []
+    areas, remarks, size = [], set(), image.shape[::-1]
+    limits = np.array(size * 2)
     for box in (box for box in labels.boxes if box.name in label_of):
         corners = (np.array(box.corners) * (limits if labels.relative else 1)).astype(np.float32)
         cut = np.clip(corners, 0, limits)
@@ -127,9 +196,14 @@ def _boxes(
         )
         if np.abs(cut - corners).max() > 0.01:
             remarks.add("have a box that crosses the edge, and was cut to it")
-        rows.append([*cut, label_of[box.name]])
-        require(len(rows) <= MAX_BOXES, f"{box.origin}: the limit is {MAX_BOXES} boxes an image.")
-    return np.array(rows, np.float32), remarks
+        (crowds if box.crowd else ships).append([*cut, label_of[box.name]])
+        if box.crowd:
+            remarks.add("have a crowd, which is neither trained on nor scored")
+        else:
+            areas.append(box.area)
+        require(len(ships) <= MAX_BOXES, f"{box.origin}: the limit is {MAX_BOXES} boxes an image.")
+    stated = None if np.isnan(areas).all() else np.array(areas)
+    return Scene(name, image, np.array(ships), crowds=np.array(crowds), areas=stated), remarks
 
 
 def _is_flat(box: Box, corners: np.ndarray) -> bool:
