@@ -234,12 +234,13 @@ def test_splits_that_overlap_or_are_all_absent_are_refused(tree, description, me
 
 
 @pytest.mark.parametrize("folder", ["sea", "empty"])
-def test_the_user_chooses_where_most_images_lack_a_label_file(tree, folder):
+def test_the_user_chooses_where_most_images_lack_a_label_file(tree, fbua, folder):
     files = {f"images/{folder}/{name}.png": None for name in "bc"}
     root = tree(labelled("sea/a") | files | {"data.yaml": "train: [images/sea, images/empty]"})
     with pytest.raises(InputError, match=r"2 of the . images .* --unlabelled empty"):
         read_scenes(root)
-    assert len(read_scenes(root, unlabelled="empty").split("train")) == 3
+    summary = json.loads(fbua("data", root, "--json", "--unlabelled", "empty")[1])
+    assert summary["splits"]["train"]["images"] == 3
     assert stems(read_scenes(root, unlabelled="skip")) == {"train": "a"}
 
 

@@ -123,10 +123,10 @@ def test_a_detection_on_a_crowd_is_neither_a_find_nor_a_false_alarm():
     found = np.array([[30, 30, 40, 40, 0, 0.9], [50, 50, 60, 60, 0, 0.9], [0, 0, 9, 9, 0, 0.8]])
     got = measure([scene.truth()], [found])
     assert (got.ap50[0, 0], got.precision().value, got.recall().value) == pytest.approx((1, 1, 1))
-    assert got.claims.tolist() == [1]
+    assert got.claims.tolist() == [1] and Scenes((scene,), ("ship",)).most_detections == 100
 
 
-@pytest.mark.parametrize(("ships", "limit"), [(50, 100), (120, 300), (300, 600)])
+@pytest.mark.parametrize(("ships", "limit"), [(120, 300), (300, 600)])
 def test_every_ship_of_a_crowded_scene_can_be_found(ships, limit):
     corners = 6.0 * np.c_[np.divmod(np.arange(ships), 20)]
     scene = Scene("a", np.zeros((128, 128)), np.c_[corners, corners + 5, np.zeros(ships)])
@@ -238,13 +238,12 @@ def test_folds_part_the_scenes_and_keep_duplicates_together():
 def test_detections_do_not_depend_on_the_other_scenes():
     model = models.freeze(models.create("toys:Spotter", jax.random.key(0), 1, 64))
     scenes = toys.scenes(3, shape=(40, 96)).joined(toys.scenes(2, shape=(96, 50)))
+    crowded = replace(scenes.items[3], boxes=[[0, 0, 9, 9, 0]] * 120)
+    scenes = replace(scenes, items=(*scenes.items[:3], crowded, scenes.items[4]))
     together = detect.detect(model, scenes)
+    assert together.shape == (5, 300, 6) and (together[3, :, 5] > 0).sum() > 100
     np.testing.assert_allclose(together[3], detect.detect(model, scenes.take([3]))[0], atol=1e-4)
     assert together[3, :, 2].max() <= 50 and together[0, :, 3].max() <= 40
-    crowded = replace(scenes.items[3], boxes=scenes.items[3].boxes[[0] * 120])
-    longer = detect.detect(model, replace(scenes, items=(crowded,)))
-    assert longer.shape == (1, 300, 6)
-    np.testing.assert_allclose(longer[0, :100], together[3], atol=1e-4)
 
 
 def test_simulated_ships_are_brighter_than_their_sea():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from fbua_jax.errors import InputError, require
-from fbua_jax.settings import Condition, Filter, given
+from fbua_jax.settings import Condition, Filter, Unlabelled, given
 
 if TYPE_CHECKING:
     from fbua_jax.data import Chips, Dataset, Scenes
@@ -41,6 +41,9 @@ class Data:
     """Classes to read, in order. By default all of them, sorted by name."""
     condition: Condition = "standard"
     """Which chips of MSTAR's releases are the test split."""
+    unlabelled: Unlabelled | None = None
+    """Whether a scene with no label file is empty sea, or is skipped. By default it is empty, but
+    if most scenes of a folder have none, you must choose."""
     sheet: Path | None = None
     """Write a contact sheet of the first split to this .png file."""
 
@@ -60,7 +63,7 @@ class Data:
                 not fit.keys() - {"crop"},
                 f"--resize, --pad and --channels apply to chips, but {self.path} holds scenes.",
             )
-            dataset = read_scenes(root, **options)
+            dataset = read_scenes(root, unlabelled=self.unlabelled, **options)
         else:
             dataset = read(root, filter=self.filter, condition=self.condition, **fit, **options)
         if self.sheet:

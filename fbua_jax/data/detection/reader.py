@@ -149,7 +149,7 @@ def _check_memory(entries: Sequence[Entry], size: int | None) -> None:
         needed <= MAX_BYTES,
         f"{len(entries):,} images {f'of {size} px' if size else 'at their full size'} need "
         f"{needed / 2**30:.1f} GiB, and the limit is {MAX_BYTES // 2**30} GiB. "
-        "Use fewer images, or rescale them with a smaller --size.",
+        "Use fewer images, or a smaller --size where the command takes one.",
     )
 
 
