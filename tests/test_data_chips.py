@@ -10,7 +10,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fbua_jax.data import Chips, Dataset, contact_sheet, hold_out, read, write_folders
+from fbua_jax.data import (
+    Chips,
+    Dataset,
+    contact_sheet,
+    encode_arrays,
+    encode_chips,
+    hold_out,
+    read,
+    write_folders,
+)
 from fbua_jax.errors import InputError
 
 
@@ -81,12 +90,14 @@ def test_relabelling_matches_names_not_positions():
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(st.lists(st.integers(0, 2), max_size=120), st.floats(0.01, 0.99))
 def test_hold_out_partitions_each_class_in_blocks(labels, share):
-    chips = make(labels, side=1)
+    chips = make(labels, side=2)
     rest, held = hold_out(chips, share)
     assert sorted(rest.ids + held.ids) == sorted(chips.ids)
     for label in set(labels):
         flags = [
-            name in held.ids for name, own in zip(chips.ids, labels, strict=True) if own == label
+            name in held.ids
+            for name, other in zip(chips.ids, labels, strict=True)
+            if other == label
         ]
         assert abs(sum(flags) - share * len(flags)) <= 1
         assert sum(flag for flag, _ in groupby(flags)) <= 3
@@ -141,6 +152,52 @@ def test_contact_sheet_has_a_named_row_for_each_class():
 def test_imports_stay_light():
     code = (
         "import sys, fbua_jax.cli.data; assert 'numpy' not in sys.modules; "
-        "import fbua_jax.data; assert not {'jax', 'matplotlib'} & set(sys.modules)"
+        "import fbua_jax.data, fbua_jax.report.terminal; assert not {'jax', 'matplotlib', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_copies_are_held_out_together_and_the_rest_as_before():
+    chips = make([0] * 20 + [1] * 20 + [2, 2])
+    before = hold_out(chips)[1].ids
+    assert before == tuple(chips.ids[row] for row in (3, 10, 16, 23, 30, 36, 40))
+    images = chips.images.copy()
+    images[[5, 25, 30, 41]] = images[[3, 3, 0, 40]]
+    rest, held = hold_out(replace(chips, images=images))
+    assert held.ids == tuple(chips.ids[row] for row in (3, 5, 10, 16, 23, 25, 36))
+    assert not {*rest.contents()} & {*held.contents()}
+
+
+def test_an_image_under_two_classes_is_named(tmp_path):
+    chips = make([0, 0, 1, 1])
+    chips = replace(chips, images=chips.images[[0, 0, 0, 3]])
+    write_folders(Dataset("x", chips.classes, {"all": chips}), tmp_path)
+    dataset = read(tmp_path, crop=4, margin=1)
+    assert dataset.conflicts == (("all/a/az_0.5.png", "all/b/az_2.5.png"),)
+    assert "all/a/az_0.5.png = all/b/az_2.5.png" in dataset.notes[0]
+
+
+@pytest.mark.parametrize("shape", [(5, 7, 1), (5, 7, 2), (5, 7, 3), (3, 3, 4), (2, 9, 5)])
+@pytest.mark.parametrize("white", [255, 256.5])
+def test_encoded_chips_read_back_exactly(tmp_path, shape, white):
+    levels = np.random.default_rng(0).integers(100, 103, (4, *shape))  # colour, but faint
+    ids = "one/X.jpeg", "two/x.png", "../.. /.hid?den", "é" * 300
+    chips = Chips(levels / np.float32(white), [0, 0, 1, 1], ids, ("<b>x", "train"))
+    for name, content in encode_chips(chips):
+        assert name.endswith(".png") == (white == 255 and shape[2] in (1, 3))
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "images.npz").write_bytes(encode_arrays(chips))
+    for path in tmp_path, tmp_path / "images.npz":
+        dataset = read(path, crop=shape[:2])
+        assert list(dataset.splits) == ["test"]
+        assert replace(dataset.split("test"), ids=ids) == chips
+
+
+@pytest.mark.parametrize(("channels", "mode", "width"), [(2, "L", 60), (3, "RGB", 30)])
+def test_contact_sheet_shows_every_band(channels, mode, width):
+    bands = np.array([51, 102, 153][:channels])
+    chips = Chips(np.tile(bands / 255, (1, 20, 30, 1)), [0], ("x",), ("a",))
+    sheet = contact_sheet(chips)
+    picture = np.asarray(sheet)[:, -width - 4 :]
+    assert (sheet.mode, [(picture == level).sum() for level in bands]) == (mode, [600] * channels)

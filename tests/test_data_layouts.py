@@ -1,6 +1,7 @@
 """Which files are read, as which class and in which split."""
 
 import json
+import os
 from collections import Counter
 
 import numpy as np
@@ -201,3 +202,30 @@ def test_names_stay_text_in_the_terminal(tmp_path, capsys):
 def test_a_sheet_that_cannot_be_written_is_named(tmp_path, sheet):
     with pytest.raises(InputError, match=sheet):
         fbua_data(plant(tmp_path, "a"), "--sheet", tmp_path / sheet)
+
+
+def test_a_linked_class_that_cannot_be_read_is_refused(tmp_path, monkeypatch):
+    plant(tmp_path, "locked/b data/a")
+    (tmp_path / "data/b").symlink_to(tmp_path / "locked/b")
+    monkeypatch.chdir(tmp_path / "data")
+    (tmp_path / "locked").chmod(0)
+    user = os.geteuid()
+    try:
+        os.seteuid(user or 65534)  # permissions do not bind root
+        with pytest.raises(InputError, match=r"Permission denied: '\./b'.*permissions"):
+            read(".", crop=4)
+    finally:
+        os.seteuid(user)
+        (tmp_path / "locked").chmod(0o700)
+    (tmp_path / "locked").rename(tmp_path / "moved")
+    with pytest.raises(InputError, match="b links to a folder that is gone"):
+        read(".", crop=4)
+
+
+def test_the_command_lists_a_folder_once_and_shows_the_shape(tmp_path, fbua, monkeypatch):
+    plant(tmp_path, "a")
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+    status, shown, _ = fbua("data", tmp_path, "--resize", 5, 7, "--channels", 3)
+    assert (status, listed.count(tmp_path)) == (0, 1)
+    assert "5 × 7 px, 3 channels" in shown

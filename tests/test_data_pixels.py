@@ -5,12 +5,14 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from fbua_jax.data import read
+from fbua_jax.data import fitted, read
 from fbua_jax.errors import InputError
+from fbua_jax.settings import Preprocessing
 
 GREY = np.random.default_rng(0).integers(0, 256, (8, 8), np.uint8)
 DEEP = np.random.default_rng(0).integers(0, 65536, (8, 8), np.uint16)
@@ -225,3 +227,130 @@ def test_damaged_phoenix_files_are_read_or_refused(tmp_path_factory, start, leng
         assert "HB.015" in str(error)
     else:
         assert chips.images.shape == (1, 8, 8, 1)
+
+
+def only_image(folder, **options):
+    (image,) = read(folder.parent, **{"crop": 8} | options).split("all").images
+    return image
+
+
+@pytest.mark.parametrize("filter", ["bilinear", "bicubic", "lanczos", "nearest", "box"])
+def test_resizing_gives_pillows_levels(folder, filter):
+    rng, expected = np.random.default_rng(0), []
+    for i, shape in enumerate([(20, 9, 3), (4, 5), (6, 11, 3)]):
+        picture = Image.fromarray(rng.integers(256, size=shape, dtype=np.uint8))
+        picture.save(folder / f"{i}.png")
+        expected.append(picture.convert("RGB").resize((11, 6), Image.Resampling[filter.upper()]))
+    chips = read(folder.parent, resize=(6, 11), filter=filter, margin=2).split("all")
+    expected = np.pad(np.array(expected), [(0, 0), (2, 2), (2, 2), (0, 0)], mode="reflect")
+    np.testing.assert_array_equal(chips.images, expected / np.float32(255))
+
+
+def test_deep_images_are_resized_without_rounding(folder):
+    Image.fromarray(DEEP).save(folder / "x.png")
+    means = DEEP.reshape(4, 2, 4, 2).mean((1, 3)) / 65535
+    np.testing.assert_allclose(
+        only_image(folder, crop=None, resize=4, filter="box")[..., 0], means, 1e-6
+    )
+    assert only_image(folder, crop=None, resize=30, filter="lanczos").max() == 1
+
+
+def test_padding_centres_on_black(folder):
+    Image.fromarray(GREY).save(folder / "x.png")
+    padded = only_image(folder, crop=None, pad=(11, 8))[..., 0]
+    np.testing.assert_array_equal(padded, np.pad(GREY, [(1, 2), (0, 0)]) / np.float32(255))
+    with pytest.raises(
+        InputError, match=r"x\.png.*too large to pad to 9 × 7.*--resize 9 7.*--pad 8"
+    ):
+        only_image(folder, crop=None, pad=(9, 7))
+
+
+@pytest.mark.parametrize(
+    "fit", [{"crop": (3, 8)}, {"crop": 4}, {"resize": (5, 12)}, {"resize": 8}, {"pad": 9}]
+)
+@pytest.mark.parametrize("channels", [1, 3])
+def test_chips_in_memory_are_fitted_as_files_are(folder, fit, channels):
+    Image.fromarray(np.dstack([GREY, GREY.T, GREY[::-1]])).save(folder / "x.png")
+    whole = read(folder.parent, crop=8).split("all")
+    expected = read(folder.parent, **fit, channels=channels, margin=1).split("all")
+    assert fitted(whole, Preprocessing(**fit, channels=channels), 1) == expected
+
+
+def test_one_message_gives_the_range_of_sizes(folder):
+    for i, side in enumerate([200, 66, 50, 32]):
+        Image.new("L", (side, side)).save(folder / f"{i}.png")
+    with pytest.raises(
+        InputError, match=r"1\.png.*3 of 4.*32 to 200.*--resize 88.*--pad 200.*--crop 32"
+    ):
+        read(folder.parent)
+
+
+def test_one_colour_image_makes_all_colour_but_a_tinted_jpeg_does_not(folder):
+    Image.new("RGB", (8, 8), (100, 103, 100)).save(folder / "0.jpg", quality=100)
+    Image.fromarray(GREY).save(folder / "1.png")
+    assert read(folder.parent, crop=8).split("all").images.shape == (2, 8, 8, 1)
+    Image.new("RGBA", (8, 8), (51, 0, 255, 9)).save(folder / "2.png")
+    images = read(folder.parent, crop=8).split("all").images
+    np.testing.assert_allclose(images[1] * 255, np.dstack([GREY] * 3), atol=1e-4)
+    np.testing.assert_allclose(images[2, 0, 0], [0.2, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("u1", 255), ("u2", 65535), ("f4", 1), ("f8", 1), ("c8", 1j)]
+)
+@pytest.mark.parametrize(
+    ("first", "options"),
+    [
+        (False, {"planarconfig": "contig"}),
+        (False, {"planarconfig": "contig", "extrasamples": ["unassalpha"], "compression": "zstd"}),
+        (True, {"planarconfig": "separate"}),
+        (False, {}),
+        (True, {}),
+    ],
+)
+def test_both_bands_of_a_tiff_are_read(folder, dtype, white, first, options):
+    bands = np.dstack([GREY, GREY.T]) / 255
+    stored = (bands * white + 0.5 * (dtype[0] == "u")).astype(dtype)
+    tifffile.imwrite(folder / "x.tif", np.moveaxis(stored, 2, 0) if first else stored, **options)
+    np.testing.assert_allclose(only_image(folder), bands, atol=1e-6)
+
+
+def test_bands_that_do_not_match_are_refused(folder):
+    tifffile.imwrite(folder / "x.tif", np.dstack([GREY, GREY.T]), planarconfig="contig")
+    for channels in 1, 3:
+        with pytest.raises(InputError, match=rf"x\.tif has 2 channels.*must have {channels}"):
+            only_image(folder, channels=channels)
+    Image.fromarray(GREY).save(folder / "y.png")
+    with pytest.raises(InputError, match=r"y\.png has 1 channel, but .*x\.tif has 2"):
+        only_image(folder)
+
+
+@pytest.mark.parametrize("values", [GREY, DEEP])
+def test_white_as_zero_is_inverted(folder, values):
+    tifffile.imwrite(folder / "x.tif", values, photometric="miniswhite")
+    np.testing.assert_allclose(
+        only_chip(folder), 1 - values / np.iinfo(values.dtype).max, atol=1e-6
+    )
+
+
+def test_a_twelve_bit_pgm_keeps_its_units(folder):
+    values = DEEP >> 4
+    (folder / "x.pgm").write_bytes(b"P5 8 8 4095\n" + values.astype(">u2").tobytes())
+    for scale in None, 4095, 5000:
+        np.testing.assert_allclose(only_chip(folder, scale=scale), values / (scale or 4095), 1e-6)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_tiff_orientations_agree_with_pillows(folder, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for name in "x.png", "x.tif":
+        Image.fromarray(GREY[:5]).save(folder / name, exif=exif)
+    np.testing.assert_array_equal(*read(folder.parent, pad=8).split("all").images)
+
+
+def test_further_pages_are_noted(folder):
+    pages = [Image.fromarray(GREY), Image.new("L", (8, 8))]
+    pages[0].save(folder / "x.tif", save_all=True, append_images=pages[1:])
+    np.testing.assert_allclose(only_chip(folder) * 255, GREY, atol=1e-4)
+    assert "several pages" in read(folder.parent, crop=8).notes[0]

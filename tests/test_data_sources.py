@@ -30,6 +30,7 @@ def write_tree(root, names, side=8):
         {"train_images": PIXELS, "train_labels": LABELS},
         {"X_train": PIXELS[..., None] / 255, "y_train": LABELS[:, None] * 1.0},
         {"trainset_data": PIXELS[:, None].repeat(3, 1), "trainset_labels": np.eye(2)[LABELS]},
+        {"x_train": np.asfortranarray(PIXELS), "y_train": LABELS},
         {"x_train": PIXELS * np.uint16(257), "y_train": np.array([b"a", b"b"])[LABELS]},
         {"x_train": PIXELS / 255 * np.exp(1j) * 0.999999, "y_train": LABELS, "azimuth": LABELS},
     ],
@@ -62,6 +63,10 @@ def test_numbered_classes_keep_their_order(tmp_path):
         ({"x": PIXELS * np.nan, "y": LABELS}, "finite"),
         ({"x": PIXELS, "y": LABELS + 1, "classes": ["a", "b"]}, "positions"),
         ({"x": PIXELS, "y": np.array([{}, {}, {}, {}])}, "pickles"),
+        ({"x": PIXELS, "y": LABELS, "classes": ["a", " "]}, "no name: ' '"),
+        ({"x": PIXELS, "y": ["a", "a", "null", "a"]}, "no name: 'null'"),
+        ({"x": PIXELS, "y": LABELS, "classes": ["a", "a"]}, "twice"),
+        ({"x": 3, "y": LABELS}, "a.npz"),
     ],
 )
 def test_bad_arrays_are_refused(arrays, message, tmp_path):
@@ -96,8 +101,10 @@ def test_sample_is_split_by_elevation_and_its_halves_are_never_merged(tmp_path):
     ],
 )
 def test_conditions_choose_the_test_split(condition, expected, tmp_path):
-    folders = [f"{d}_DEG/{own}" for d in (15, 17) for own in ("T72/SN_132", "T72/SN_812", "2S1")]
-    write_tree(tmp_path, [f"{own}/x.png" for own in [*folders, "30_DEG/2S1", "30_DEG/A64"]])
+    folders = [
+        f"{d}_DEG/{folder}" for d in (15, 17) for folder in ("T72/SN_132", "T72/SN_812", "2S1")
+    ]
+    write_tree(tmp_path, [f"{folder}/x.png" for folder in [*folders, "30_DEG/2S1", "30_DEG/A64"]])
     (tmp_path / "TEST").mkdir()
     (tmp_path / "15_DEG").rename(tmp_path / "TEST/15_DEG")
     dataset = read(tmp_path, crop=8, condition=condition)
@@ -127,6 +134,13 @@ def test_tfds_gives_back_what_the_readers_read(fbua, tmp_path, monkeypatch):
         np.testing.assert_allclose(ours.boxes, theirs.boxes, atol=1e-4)
     assert json.loads(fbua("data", "tfds:ssdd", "--json")[1])["splits"]["test"]["images"] == 2
     assert "tensorflow" not in sys.modules
+
+
+def test_a_missing_array_record_is_named(fbua, monkeypatch):
+    monkeypatch.setitem(sys.modules, "array_record", None)
+    status, _, message = fbua("prepare", "simulated_sar")
+    assert status == 2
+    assert "pip install array_record" in message
 
 
 def test_any_prepared_classification_set_is_read(tmp_path, monkeypatch):
