@@ -149,12 +149,14 @@ def test_contact_sheet_has_a_named_row_for_each_class():
     assert all(half.min() < 128 for half in np.array_split(names, 2))
 
 
-def test_imports_stay_light():
+def test_showing_data_imports_no_heavy_library(tmp_path):
+    chips = make([0, 1])
+    write_folders(Dataset("x", chips.classes, {"all": chips}), tmp_path)
     code = (
-        "import sys, fbua_jax.cli.data; assert 'numpy' not in sys.modules; "
-        "import fbua_jax.data, fbua_jax.report.terminal; assert not {'jax', 'matplotlib', 'torch'} & set(sys.modules)"
+        "import sys; from fbua_jax.cli import main; assert 'numpy' not in sys.modules; "
+        "main(sys.argv[1:]); assert not {'jax', 'matplotlib', 'torch'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", code], check=True)
+    subprocess.run([sys.executable, "-c", code, "data", "--crop", "6", tmp_path], check=True)
 
 
 def test_copies_are_held_out_together_and_the_rest_as_before():

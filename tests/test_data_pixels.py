@@ -315,6 +315,18 @@ def test_both_bands_of_a_tiff_are_read(folder, dtype, white, first, options):
     np.testing.assert_allclose(only_image(folder), bands, atol=1e-6)
 
 
+@pytest.mark.parametrize("mode", ["LA", "RGBA"])
+def test_a_tiffs_alpha_is_dropped_unless_it_holds_a_picture(folder, mode):
+    picture = Image.fromarray(GREY).convert(mode)
+    picture.putalpha(Image.fromarray(np.uint8(200) * (GREY > 50)))
+    picture.save(folder / "x.tif")
+    np.testing.assert_array_equal(only_image(folder), GREY[..., None] / np.float32(255))
+    picture.putalpha(Image.fromarray(GREY.T))
+    picture.save(folder / "x.tif")
+    with pytest.raises(InputError, match=f"has {len(mode)} channels"):
+        only_image(folder, channels=1)
+
+
 def test_bands_that_do_not_match_are_refused(folder):
     tifffile.imwrite(folder / "x.tif", np.dstack([GREY, GREY.T]), planarconfig="contig")
     for channels in 1, 3:

@@ -1,6 +1,7 @@
 """`fbua data`: what a folder of chips or scenes holds."""
 
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +12,7 @@ from fbua_jax.errors import InputError, require
 from fbua_jax.settings import Condition, Filter, Unlabelled, given
 
 if TYPE_CHECKING:
-    from fbua_jax.data import Chips, Dataset, Scenes
+    from fbua_jax.data import Dataset
 
 Sides = Annotated[tuple[int, ...] | None, tyro.conf.arg(metavar="H [W]")]
 
@@ -57,7 +58,7 @@ class Data:
         root = root_of(self.path)  # which lists its files once for both calls
         options: dict[str, Any] = {"scale": self.scale, "classes": self.classes or None}
         fit = given(crop=self.crop, resize=self.resize, pad=self.pad, channels=self.channels)
-        dataset: Dataset
+        dataset: Dataset[Any]
         if detection := holds_scenes(root):
             require(
                 not fit.keys() - {"crop"},
@@ -67,7 +68,7 @@ class Data:
         else:
             dataset = read(root, filter=self.filter, condition=self.condition, **fit, **options)
         if self.sheet:
-            _save_sheet(next(iter(dataset.splits.values())), self.sheet)
+            _save_sheet(dataset, self.sheet)
         if self.json:
             print(json.dumps(_summary(dataset), indent=2))
         else:
@@ -103,10 +104,10 @@ def _summary(dataset: Dataset) -> dict[str, Any]:
 
 def _show(summary: dict[str, Any], counted: str) -> None:
     from rich import box
+    from rich.console import Console
     from rich.table import Table
 
     from fbua_jax.data.pixels import show_channels
-    from fbua_jax.report import terminal
 
     table = Table(box=box.SIMPLE, show_footer=True)
     table.add_column("class", "total", overflow="fold")
@@ -122,24 +123,27 @@ def _show(summary: dict[str, Any], counted: str) -> None:
             cells += [f"{count:,}", f"{255 * mean:.1f}" if count else "-"]
         table.add_row(*cells)
 
-    console = terminal.console()
+    # The reports' console would import JAX. Names such as `[red]x` must stay as they are.
+    width = None if sys.stdout.isatty() else 200
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
     console.print(summary["name"], style="bold")
     console.print(table)
     if counted == "boxes":
         images = [f"{split['images']:,} {name}" for name, split in summary["splits"].items()]
         console.print(f"Images: {', '.join(images)}.")
     else:
-        height, width, channels = summary["shape"]
-        console.print(f"Chips as read: {height} × {width} px, {show_channels(channels)}.")
+        rows, columns, channels = summary["shape"]
+        console.print(f"Chips as read: {rows} × {columns} px, {show_channels(channels)}.")
     for note in summary["notes"]:
         console.print(note, soft_wrap=True)
     if len(summary["splits"]) > 1 and not summary["duplicates"]:
         console.print("No duplicates across splits.")
 
 
-def _save_sheet(images: Chips | Scenes, file: Path) -> None:
+def _save_sheet(dataset: Dataset, file: Path) -> None:
     from fbua_jax.data import Chips, contact_sheet, scene_sheet
 
+    images = next(iter(dataset.splits.values()))
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         (contact_sheet(images) if isinstance(images, Chips) else scene_sheet(images)).save(file)

@@ -74,6 +74,8 @@ def _decode_tiff(stream: BinaryIO, file: Path) -> Raster:
     import tifffile
 
     with tifffile.TiffFile(stream) as tiff:
+        if not tiff.pages:
+            raise ValueError("it ends before its first page")
         page = tiff.pages.first
         if page.photometric > _RGB or page.bitspersample < 8:  # palettes, inks and the like
             return _decode_picture(stream, file)
@@ -94,8 +96,6 @@ def _decode_tiff(stream: BinaryIO, file: Path) -> Raster:
         check_size(file, math.prod(shape) // bands, 1)
         values = source.asarray()
         values = np.moveaxis(values, 0, 2) if first else values
-        if page.extrasamples and page.extrasamples[-1] in _ALPHAS and _is_mask(values[..., -1]):
-            values = values[..., :-1]
         if page.photometric == _WHITE_IS_ZERO:
             require(
                 values.dtype.kind == "u",
@@ -107,14 +107,9 @@ def _decode_tiff(stream: BinaryIO, file: Path) -> Raster:
             _upright(values, page.tags.valueof("Orientation", 1)),
             file,
             lossy=page.compression == tifffile.COMPRESSION.JPEG,
+            alpha=bool(page.extrasamples) and page.extrasamples[-1] in _ALPHAS and not is_stack,
             remark="have several pages, of which the first was read" if has_more else "",
         )
-
-
-def _is_mask(band: np.ndarray) -> bool:
-    """Whether a band is only clear or opaque. Writers also call a second or fourth band alpha."""
-    opaque = np.iinfo(band.dtype).max if band.dtype.kind in "ui" else 1
-    return bool((band == opaque).any() and ((band == 0) | (band == opaque)).all())
 
 
 def _upright(values: np.ndarray, orientation: int) -> np.ndarray:

@@ -46,7 +46,7 @@ class Fit:
                 return shape[0] <= height and shape[1] <= width
         return True
 
-    def __call__(self, pixels: Pixels) -> Pixels:
+    def __call__(self, pixels: NDArray) -> Pixels:
         """Fit one chip that it `accepts`. The margin is reflected where the chip ends."""
         size = sides(self.preprocessing.size)
         if self.preprocessing.resize and pixels.shape[:2] != size:

@@ -18,7 +18,7 @@ LEFT_OUT = -1  # the label of a chip whose class was not asked for
 
 class Split(NamedTuple):
     ids: Sequence[str]
-    labels: NDArray[np.integer]
+    labels: NDArray[np.int32]
     rasters: Rasters
 
 

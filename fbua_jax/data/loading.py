@@ -60,7 +60,7 @@ def load(
                 raise _mixed_sizes(first, shapes[0], raster.origin, shapes[-1])
             if channels is None:
                 found = count_channels(pixels, raster)
-                found = pixels.shape[2] if keep_copies else found
+                found = pixels.shape[2] if keep_copies or pixels.shape[2] == wanted else found
                 wanted = wanted or found
                 if (wanted, found) == (1, 3):
                     raise _ColourFound

@@ -94,11 +94,18 @@ def scaled(raster: Raster, scale: float | None) -> tuple[Pixels, str]:
 
 
 def count_channels(pixels: Pixels, raster: Raster) -> int:
-    """Count an image's bands, taking an RGB copy of grey for one."""
+    """Count an image's bands, taking an RGB copy of grey for one, and a plain alpha for none."""
+    if raster.alpha and _is_mask(pixels[..., -1]):
+        pixels = pixels[..., :-1]
     bands = pixels.shape[2]
     if bands > MAX_CHANNELS:
         raise InputError(f"{raster.origin} has {bands} channels; the limit is {MAX_CHANNELS}.")
     return 1 if bands == 3 and _is_grey(pixels, raster.lossy) else bands
+
+
+def _is_mask(band: Pixels) -> bool:
+    """Whether a band has one level, apart from where it is clear."""
+    return bool(((band == 0) | (band == band.max())).all() and band.any())
 
 
 def _is_grey(pixels: Pixels, lossy: bool) -> bool:
@@ -111,8 +118,10 @@ def with_channels(pixels: Pixels, channels: int, raster: Raster) -> tuple[Pixels
     bands = pixels.shape[2]
     if bands == channels:
         return pixels, ""
+    if raster.alpha and _is_mask(pixels[..., -1]):
+        return with_channels(pixels[..., :-1], channels, raster._replace(alpha=False))
     if (bands, channels) == (1, 3):
-        return pixels.repeat(3, 2), ""
+        return pixels.repeat(3, 2), "are grey and were repeated in three channels"
     if channels == 1 and bands == 3 and (levels := compact(pixels)).dtype == np.uint8:
         remark = "" if _is_grey(levels, lossy=True) else "are in colour and were read as luminance"
         return np.asarray(Image.fromarray(levels).convert("L"))[..., None], remark

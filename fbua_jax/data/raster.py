@@ -22,6 +22,8 @@ class Raster(NamedTuple):
     """Whether these are the magnitudes of a Phoenix file."""
     lossy: bool = False
     """Whether compression may have tinted a grey image."""
+    alpha: bool = False
+    """Whether the last band is called alpha. TIFF writers also call a real band that."""
     remark: str = ""
     """What decoding left out."""
 

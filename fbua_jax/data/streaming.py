@@ -53,7 +53,7 @@ class _Spool:
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def __getitem__(self, row: int) -> Pixels:
+    def __getitem__(self, row: int) -> NDArray:
         start, end = self._offsets[row : row + 2]
         # Not a memory map, whose pages would count as resident.
         with self._lock:
