@@ -3,7 +3,6 @@
 import argparse
 import collections
 import copy
-import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -28,6 +27,7 @@ nn, Affine = torch.nn, torch_toys.Affine
 FEEDING = Feeding(Preprocessing(crop=(2, 3)))
 IMAGES = np.random.default_rng(0).random((5, 2, 3, 1), np.float32)
 BATCH, KEY = Batch(IMAGES, np.array([0, 1, 2, 0, 1])), jax.random.key(0)
+gradients = jax.jit(train.gradients, static_argnums=(0, 1))
 WEIGHT = Affine().layer.weight.detach().numpy()
 
 
@@ -55,7 +55,7 @@ def test_the_callers_module_and_generator_are_left_alone():
     before, state = copy.deepcopy(module.state_dict()), torch.get_rng_state()
     external = opened(module)
     first, variables = external.predict(IMAGES), external.model.variables
-    _, gradient, statistics = train.gradients(external.model.apply, 0, variables, KEY, BATCH)
+    _, gradient, statistics = gradients(external.model.apply, 0, variables, KEY, BATCH)
     params = jax.tree.map(jnp.subtract, variables["params"], gradient)
     trained = external.with_variables({"params": params, **statistics})
     exported, files = trained.export()
@@ -68,7 +68,7 @@ def test_the_callers_module_and_generator_are_left_alone():
     assert module.training and torch.equal(state, torch.get_rng_state())
     for kept in module, exported:
         assert [p.requires_grad for p in kept.parameters()] == [True, False, True, True]
-    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+    assert all(torch.equal(x, before[key]) for key, x in module.state_dict().items())
 
 
 def test_the_fingerprint_follows_code_and_feeding():
@@ -123,6 +123,10 @@ def test_a_random_module_gets_fresh_draws_and_an_averaged_gradient():
     np.testing.assert_allclose(found.var(0), one_draw / 8, rtol=0.25)
 
 
+def test_randomness_behind_a_saturated_sigmoid_is_noticed():
+    assert opened(Affine(outputs=1, end=torch.sigmoid, gain=1e6, noise=1e-3), "ab").random
+
+
 class Watched(Affine):
     """Keeps a weak reference to a tensor that lives as long as each call's graph."""
 
@@ -158,11 +162,11 @@ def by_jacobian(model):
     return rows[:, -1]
 
 
-@pytest.mark.parametrize("gradients", [by_map, by_vmap, through_scan, by_jacobian])
-def test_an_input_gradient_takes_one_forward_pass_and_leaves_no_graph(gradients):
+@pytest.mark.parametrize("differentiate", [by_map, by_vmap, through_scan, by_jacobian])
+def test_an_input_gradient_takes_one_forward_pass_and_leaves_no_graph(differentiate):
     model = opened(Watched()).model
     Affine.calls = 0
-    found = np.reshape(jax.jit(gradients)(model), (3, 5, 6))
+    found = np.reshape(jax.jit(differentiate)(model), (3, 5, 6))
     np.testing.assert_allclose(found, jacobian(STACK)[..., -1, :], atol=1e-5)
     assert (Affine.calls, Watched.graphs()) == (3, 0)
 
@@ -172,7 +176,7 @@ def test_several_cotangents_and_a_weight_gradient_take_one_forward_pass_each():
     Affine.calls = 0
     rows = jax.jit(jax.jacrev(lambda x: model(x[None]).logits[0]))(IMAGES[0])
     np.testing.assert_allclose(rows.reshape(3, 6), jacobian(IMAGES[0]), atol=1e-5)
-    jax.block_until_ready(train.gradients(model.apply, 0, model.variables, KEY, BATCH))
+    jax.block_until_ready(gradients(model.apply, 0, model.variables, KEY, BATCH))
     assert (Affine.calls, Watched.graphs()) == (2, 0)
 
 
@@ -184,9 +188,8 @@ def test_graphs_that_nobody_claims_are_bounded_and_made_again():
     for k in 1, 49, 49:
         found = pull_backs[k](np.float32(1))[0].reshape(5, 6)
         np.testing.assert_allclose(found, jacobian(IMAGES * k / 50)[:, -1], atol=1e-5)
-    del model, forward, pull_backs
-    jax.clear_caches()
-    gc.collect()
+    retrained = replace(model, variables=jax.tree.map(np.negative, model.variables))
+    np.asarray(retrained(IMAGES).logits)
     assert Watched.graphs() == 0
 
 
@@ -276,6 +279,8 @@ def test_a_lazy_module_takes_its_shapes_from_the_weights(tmp_path):
     torch.save(trained.state_dict(), tmp_path / "lazy.pt")
     external = opened("torch_toys:lazy", weights=tmp_path / "lazy.pt")
     np.testing.assert_allclose(external.predict(IMAGES), expected, atol=1e-6)
+    untouched = torch_toys.lazy()
+    assert opened(untouched).model and untouched[1].has_uninitialized_params()
     models.save(external.model, tmp_path)
     loaded = models.load(tmp_path, allow=["torch_toys:lazy"])
     np.testing.assert_allclose(loaded(IMAGES).logits, expected, atol=1e-6)
@@ -284,7 +289,7 @@ def test_a_lazy_module_takes_its_shapes_from_the_weights(tmp_path):
 def test_complex_parameters_get_their_gradient():
     module = torch_toys.Complex()
     model = opened(module).model
-    _, gradient, _ = train.gradients(model.apply, 0, model.variables, KEY, BATCH)
+    _, gradient, _ = gradients(model.apply, 0, model.variables, KEY, BATCH)
     logits = module(torch.tensor(IMAGES))
     nn.functional.cross_entropy(logits, torch.tensor(BATCH.labels)).backward()
     np.testing.assert_allclose(

@@ -252,7 +252,7 @@ def probe_images(shape: Shape, sample: np.ndarray | None = None) -> np.ndarray:
     """
     levels = np.array([0.03, 0.1, 0.3, 1], np.float32)[:, None, None, None]
     noise = levels * np.random.default_rng(0).random((len(levels), *shape), np.float32)
-    probes = [noise, np.zeros((1, *shape)), np.ones((1, *shape))]
+    probes: list[np.ndarray] = [noise, np.zeros((1, *shape)), np.ones((1, *shape))]
     if sample is not None and len(sample):
         spread = np.linspace(0, len(sample) - 1, min(_SAMPLE, len(sample))).astype(int)
         probes.insert(0, np.asarray(sample)[spread])

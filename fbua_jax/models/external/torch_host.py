@@ -80,8 +80,8 @@ class TorchHost:
             graph = self._record(wanted, variables, images, seed, ticket)
             if any(wanted):
                 self._keep(ticket, graph)
-            statistics = self.weights.statistics() if seed is not None else {}
-            statistics = {name: as_array(tensor).copy() for name, tensor in statistics.items()}
+            running = self.weights.statistics() if seed is not None else {}
+            statistics = {name: as_array(tensor).copy() for name, tensor in running.items()}
             return as_array(graph.logits).copy(), statistics, np.array(ticket, np.uint32)
 
     def backward(

@@ -47,7 +47,8 @@ def private_copy(name: str, model: Any) -> nn.Module:
     for layer in module.modules():
         for value in *vars(layer).values(), *layer.buffers(recurse=False):
             if isinstance(value, nn.UninitializedBuffer):
-                memo[id(value)] = nn.UninitializedBuffer(False, value.device, value.dtype)
+                kind: Any = type(value)  # PyTorch cannot copy one, and mistypes its arguments
+                memo[id(value)] = kind(device=value.device, dtype=value.dtype)
             elif isinstance(value, Tensor) and not value.is_leaf:  # as `weight_norm` leaves
                 memo[id(value)] = value.detach().clone()
         # A copy of a function is that function, so it would go on calling the original's layers.
@@ -151,7 +152,7 @@ def code_digest(module: nn.Module) -> bytes:
         for key, value in vars(layer).items()
         if key[0] != "_" and key != "training" and _is_plain(value)
     ]
-    text = re.sub("0x[0-9a-f]+", "", repr((module, settings, torch.__version__)))
+    text = re.sub("0x[0-9a-f]+", "", repr((str(module), settings, torch.__version__)))
     digest = hashlib.sha256(text.encode())
     kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
     files = {getattr(inspect.getmodule(kind), "__file__", None) or "" for kind in kinds}

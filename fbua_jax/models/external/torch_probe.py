@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,10 @@ class Probed:
             }
             for kind, arrays in self.variables.items()
         }
-        return hashlib.sha256(self.code + self.answers(fixed)).hexdigest()
+        with ONE_AT_A_TIME:
+            answers = self.answers(fixed)
+            self.host.load(self.variables)
+        return hashlib.sha256(self.code + answers).hexdigest()
 
     def answers(self, variables: Arrays) -> bytes:
         """Its seeded scores for fixed noise; nothing if a seed does not make them repeat."""
@@ -128,7 +131,11 @@ def probe(
         f"{name} was exported in training mode, so its scores depend on the rest of the batch. "
         "Call .eval() before torch.export.export.",
     )
-    host.random = scores.is_random(partial(probed.predict, probed.variables), images[::3])
+    # By the logits before any last softmax or sigmoid, whose saturation would hide the draws.
+    host.random = scores.is_random(
+        lambda fed: host.forward((False, False), probed.variables, fed, None)[0],
+        scores.feed(images[::3], feeding.sides, channels),
+    )
     return probed
 
 
