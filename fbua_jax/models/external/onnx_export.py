@@ -1,38 +1,59 @@
-"""A classifier of ours as an ONNX file, with its preprocessing inside."""
+"""Export a classifier of ours as an ONNX file, with its enlargement and normalisation inside."""
 
-import json
+from dataclasses import replace
+from typing import Any
 
+import jax
 from jaxtyping import Array
 
 from fbua_jax.core.types import Model
 from fbua_jax.errors import InputError, import_extra, require
-from fbua_jax.models.external.onnx_file import DESCRIPTION
+from fbua_jax.models.external.onnx.metadata import describe
 from fbua_jax.models.external.scores import one_line
 from fbua_jax.models.network import network_of
 
 
 def to_onnx(model: Model) -> bytes:
-    """From `images` [n, 1, crop, crop] in [0, 1] to `logits`. `model` has `tuned=False`."""
+    """A file from `images` [n, channels, height, width] in [0, 1] to `logits` [n, classes].
+
+    Its metadata holds the classes and the preprocessing, which `onnx.description` reads.
+    """
     network = network_of(model)
     require(not network.detects, f"{network.architecture} is a detector; this needs a classifier.")
     require(
         not network.torch, f"{network.architecture} is a PyTorch module: use torch.onnx.export."
     )
-    crop, scale = network.preprocessing.crop, network.preprocessing.scale
+    height, width, channels = network.preprocessing.shape
+    plain = replace(network, tuned=False)  # the tuned layers have no ONNX form
 
     def logits(images: Array) -> Array:
-        return model(images.transpose(0, 2, 3, 1)).logits
+        return plain(model.variables, images.transpose(0, 2, 3, 1)).logits
 
-    jax2onnx = import_extra("jax2onnx", "export")
+    jax2onnx = _import_jax2onnx()
     try:
         exported = jax2onnx.to_onnx(
-            logits, [("n", 1, crop, crop)], input_names=["images"], output_names=["logits"]
+            logits,
+            [("n", channels, height, width)],
+            input_names=["images"],
+            output_names=["logits"],
         )
     except Exception as error:  # it raises whatever tracing does
         raise InputError(
             f"Cannot export {network.architecture}: {one_line(error)} Write x.shape[0] for the "
             "batch size, not len(x), and use operations that jax2onnx knows."
         ) from error
-    description = {"classes": model.classes, "crop": crop, "scale": scale}
-    exported.metadata_props.add(key=DESCRIPTION, value=json.dumps(description))
+    describe(exported, model.classes, network.preprocessing)
     return exported.SerializeToString()
+
+
+def _import_jax2onnx() -> Any:
+    jax2onnx = import_extra("jax2onnx", "export")
+    try:
+        import flax.nnx  # noqa: F401  # jax2onnx imports it only once it exports
+    except (AttributeError, ImportError) as error:
+        raise InputError(
+            f"Exporting needs jax2onnx, which cannot run on jax {jax.__version__}: "
+            f"{one_line(error)}. It works on jax 0.11, which the export extra installs: "
+            "pip install 'fbua-jax[export]', or in a clone pip install '.[export]'."
+        ) from error
+    return jax2onnx
