@@ -360,7 +360,7 @@ def test_classes_are_sorted_chosen_and_matched_by_name(tree):
         ({"a.xml": voc(names=("ship", " "))}, "object 2: its class is named nothing"),
         ({"all.json": coco("a.png").replace('"ship"', "null")}, "named nothing"),
         ({"a.json": labelme(label=None)}, "named nothing"),
-        ({"a.json": labelme(("line", [[1, 1], [9, 9]], None))}, "shape 1 is a line"),
+        ({"a.json": labelme(("line", [[1, 1], [9, 9]], None))}, "shape 1 is a 'line'"),
         ({"a.json": labelme()[:-9]}, "a.json"),
         ({"a.txt": DOTA + "1 1 9 1 9 9 1 ship 0"}, "line 3"),
         ({"a.xml": rotated((20, 20, 9, 5, 45))}, "radians"),

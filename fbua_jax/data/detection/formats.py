@@ -148,7 +148,8 @@ def _labelme_boxes(content: dict, file: Path) -> list[Box]:
         points = numbers([value for x, y in shape["points"] for value in (x, y)], origin)
         require(
             kind in _LABELME_AREAS and points,
-            f"{origin} is a {kind} that encloses nothing. Draw a rectangle, or remove it.",
+            f"{origin} is a '{kind}' of {len(points) // 2} points, which gives no box. "
+            "Draw a rectangle, polygon or circle, or remove it.",
         )
         if kind == "circle":
             diameter = 2 * math.dist(points[:2], points[2:])

@@ -203,7 +203,8 @@ def _scene(
             areas.append(box.area)
         require(len(ships) <= MAX_BOXES, f"{box.origin}: the limit is {MAX_BOXES} boxes an image.")
     stated = None if np.isnan(areas).all() else np.array(areas)
-    return Scene(name, image, np.array(ships), crowds=np.array(crowds), areas=stated), remarks
+    boxes, crowded = np.array(ships, np.float32), np.array(crowds, np.float32)
+    return Scene(name, image, boxes, crowds=crowded, areas=stated), remarks
 
 
 def _is_flat(box: Box, corners: np.ndarray) -> bool:
