@@ -111,7 +111,8 @@ def test_kernels_transformed_by_freezing_give_the_plain_gradients(images):
     @jax.jit
     def pull(model):
         loss, (dx, dm) = jax.value_and_grad(lambda x, m: (m(x).logits ** 2).sum(), (0, 1))(x, model)
-        return loss, dx, *jax.tree.leaves(dm.variables["params"])
+        stepped = jax.tree.map(lambda weight, slope: weight - 0.1 * slope, model, dm)
+        return loss, dx, stepped(x).logits, *jax.tree.leaves(dm.variables["params"])
 
     for ours, expected in zip(pull(frozen), pull(models.freeze(plain)), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-4 * np.abs(expected).max())

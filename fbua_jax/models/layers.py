@@ -112,9 +112,25 @@ class Conv(nn.Module):
             if self.is_mutable_collection(TRANSFORMED) and not self.is_initializing():
                 self.put_variable(TRANSFORMED, "kernel", ops.winograd.transform(kernel, tile))
             if self.has_variable(TRANSFORMED, "kernel"):
-                weights = ops.winograd.recall(kernel, self.get_variable(TRANSFORMED, "kernel"))
+                weights = _cached(kernel, self.get_variable(TRANSFORMED, "kernel"))
                 return ops.winograd.convolve(x, weights, self.size, padding)
         return ops.convolve(x, kernel, self.stride, padding)
+
+
+@jax.custom_vjp
+def _cached(kernel: Array, transformed: Array) -> Array:
+    """Return a kernel's cached transform, and pass its gradient on to the kernel."""
+    return transformed
+
+
+def _cached_backward(kernel: Array, g: Array) -> tuple[Array, Array]:
+    transform = partial(ops.winograd.transform, tile=len(g))
+    (gradient,) = jax.linear_transpose(transform, kernel)(g)
+    # So that a gradient step on a whole frozen model moves the cache as it moves the kernel.
+    return gradient, transform(gradient)
+
+
+_cached.defvjp(lambda kernel, transformed: (transformed, kernel), _cached_backward)
 
 
 def activate(x: Array, mode: Mode, activation: Callable[[Array], Array] = relu) -> Array:
