@@ -35,7 +35,7 @@ def _folded(variables: Any) -> Any:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _transformed(network: Network, micro_batch: int, variables: Any) -> dict:
+def _transformed(network: Network, micro_batch: int, variables: Any) -> Any:
     # The pass only tells each layer the shape of its input. XLA drops its arithmetic.
     images = network.blank(micro_batch)
     return network.module.apply(variables, images, Mode(), mutable=[TRANSFORMED])[1]

@@ -112,13 +112,13 @@ class Conv(nn.Module):
             if self.is_mutable_collection(TRANSFORMED) and not self.is_initializing():
                 self.put_variable(TRANSFORMED, "kernel", ops.winograd.transform(kernel, tile))
             if self.has_variable(TRANSFORMED, "kernel"):
-                weights = _cached(kernel, self.get_variable(TRANSFORMED, "kernel"))
+                weights = cached_transform(kernel, self.get_variable(TRANSFORMED, "kernel"))
                 return ops.winograd.convolve(x, weights, self.size, padding)
         return ops.convolve(x, kernel, self.stride, padding)
 
 
 @jax.custom_vjp
-def _cached(kernel: Array, transformed: Array) -> Array:
+def cached_transform(kernel: Array, transformed: Array) -> Array:
     """Return a kernel's cached transform, and pass its gradient on to the kernel."""
     return transformed
 
@@ -130,7 +130,7 @@ def _cached_backward(kernel: Array, g: Array) -> tuple[Array, Array]:
     return gradient, transform(gradient)
 
 
-_cached.defvjp(lambda kernel, transformed: (transformed, kernel), _cached_backward)
+cached_transform.defvjp(lambda kernel, transformed: (transformed, kernel), _cached_backward)
 
 
 def activate(x: Array, mode: Mode, activation: Callable[[Array], Array] = relu) -> Array:

@@ -85,7 +85,7 @@ def tile(
         corner = ship[:2] + rng.random(2) * (ship[2:4] - ship[:2] - span)
     corner = np.rint(np.clip(corner, np.minimum(whole - span, 0), np.maximum(whole - span, 0)))
     part = Image.fromarray(scene.image).crop((*corner, *(corner + span)))
-    pixels = np.asarray(part.resize(tuple(sides), Image.Resampling.BILINEAR))
+    pixels = np.asarray(part.resize(sides.tolist(), Image.Resampling.BILINEAR))
     corners = (scene.boxes[:, :4].reshape(-1, 2, 2) - corner) * sides / span
     cut = np.clip(corners, 0, sides)
     kept = np.diff(cut, axis=1).prod((1, 2)) > _VISIBLE * np.diff(corners, axis=1).prod((1, 2))

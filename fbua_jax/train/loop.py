@@ -88,7 +88,7 @@ def train(
             progress(int(state.step), per_epoch * recipe.epochs)
             state = steps(state, key, rates[epoch, call], batches)
         require(
-            np.isfinite(state.loss),
+            np.isfinite(float(state.loss)),
             f"Training {network.architecture} diverged in epoch {epoch + 1}. "
             "--rate sets a lower learning rate.",
         )
