@@ -37,7 +37,7 @@ def half_spaces(parts: Sequence[Part]) -> Float[np.ndarray, "parts faces 4"]:
     """
     underground = (0.0, 0.0, 1.0, 1.0)
     solids = np.tile(underground, (MAX_PARTS, MAX_FACES, 1))
-    for solid, part in zip(solids, parts, strict=True):
+    for solid, part in zip(solids, parts, strict=False):
         # Qhull cuts each face into triangles, which repeat its equation.
         faces = np.unique(ConvexHull(corners(part)).equations, axis=0)
         solid[:] = faces[np.arange(MAX_FACES) % len(faces)]
