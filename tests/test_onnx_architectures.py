@@ -60,7 +60,7 @@ def test_scores_and_gradients_match_pytorch(make, dynamo, tmp_path):
     external = opened(file, images)
     assert external.model, external.no_gradient
     frozen = models.freeze(external.model)
-    assert ("transformed" in frozen.variables) == (make is resnet)
+    assert bool(frozen.cached) == (make is resnet)  # the kernels in Winograd's form
     logits, gradient = logits_and_gradient(frozen, images, cotangent.numpy())
     for got, wanted in [
         (external.predict(images), expected.detach().numpy()),
