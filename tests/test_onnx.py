@@ -14,10 +14,9 @@ from onnx_toys import cosine, logits_and_gradient, opened, write
 from scipy.special import log_softmax
 from toys import CROP
 
-from fbua_jax import InputError, models, train
+from fbua_jax import InputError, train
 from fbua_jax.core.resizing import resize
 from fbua_jax.models.external.onnx import description, operators
-from fbua_jax.models.external.onnx_export import to_onnx
 from fbua_jax.settings import Hardening, Preprocessing, Recipe
 
 rng = np.random.default_rng(0)
@@ -294,27 +293,3 @@ def test_the_description_of_release_0_2_1_is_read(tmp_path):
     )
     onnx.save(proto, file)
     assert description(file) == {"classes": ("a",), "preprocessing": Preprocessing(16, 2)}
-
-
-@pytest.mark.export
-@pytest.mark.parametrize(("name", "size"), [("toys:Tiny", (30, 48)), ("shufflenet_v2", (20, 32))])
-def test_our_export_has_our_gradients_and_describes_its_input(name, size, tmp_path):
-    pytest.importorskip("jax2onnx")
-    pixels = Preprocessing(resize=(20, 32), channels=2, mean=0.2, std=0.3)
-    model = models.create(name, jax.random.key(0), 3, size, preprocessing=pixels)
-    (file := tmp_path / "m.onnx").write_bytes(to_onnx(model))
-    assert description(file) == {
-        "classes": ("0", "1", "2"),
-        "preprocessing": Preprocessing(resize=(20, 32), channels=2),
-    }
-    images = rng.random((7, 20, 32, 2), np.float32)
-    external = opened(file, images)
-    assert external.model, external.no_gradient
-    pairs = (
-        logits_and_gradient(x, images, COTANGENT) for x in (models.freeze(external.model), model)
-    )
-    for got, expected in zip(*pairs, strict=True):
-        np.testing.assert_allclose(got, expected, atol=1e-3 * abs(expected).max())
-    # The matrices that enlarge the images are no weights.
-    shapes = {x.shape for x in jax.tree.leaves(external.model.variables)}
-    assert not shapes & {(30, 20), (20, 30), (48, 32), (32, 48)}

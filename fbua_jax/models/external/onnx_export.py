@@ -1,13 +1,14 @@
 """Export a classifier of ours as an ONNX file, with its enlargement and normalisation inside."""
 
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import jax
 from jaxtyping import Array
 
 from fbua_jax.core.types import Model
-from fbua_jax.errors import InputError, import_extra, require
+from fbua_jax.errors import InputError, require
 from fbua_jax.models.external.onnx.metadata import describe
 from fbua_jax.models.external.scores import one_line
 from fbua_jax.models.network import network_of
@@ -47,13 +48,13 @@ def to_onnx(model: Model) -> bytes:
 
 
 def _import_jax2onnx() -> Any:
-    jax2onnx = import_extra("jax2onnx", "export")
     try:
-        import flax.nnx  # noqa: F401  # jax2onnx imports it only once it exports
+        jax2onnx = import_module("jax2onnx")
+        import_module("flax.nnx")  # jax2onnx imports it only once it exports
     except (AttributeError, ImportError) as error:
         raise InputError(
-            f"Exporting needs jax2onnx, which cannot run on jax {jax.__version__}: "
-            f"{one_line(error)}. It works on jax 0.11, which the export extra installs: "
+            f"Exporting needs jax2onnx 0.20 or later on jax 0.11. Here, on jax {jax.__version__}: "
+            f"{one_line(error).rstrip('.')}. The export extra installs both: "
             "pip install 'fbua-jax[export]', or in a clone pip install '.[export]'."
         ) from error
     return jax2onnx
