@@ -52,15 +52,6 @@ def transform(kernel: Array, tile: int) -> Array:
     return flat.reshape(tile, tile, *kernel.shape[2:])
 
 
-@jax.custom_jvp
-def recall(kernel: Array, weights: Array) -> Array:
-    """`weights`, an earlier `transform` of `kernel`, to which their gradient is passed on."""
-    return weights
-
-
-recall.defjvp(lambda given, moves: (given[1], transform(moves[0], len(given[1]))))
-
-
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def convolve(x: Array, weights: Array, k: int, padding: int) -> Array:
     """Correlate `x` with the k × k kernel whose `transform` is `weights`."""

@@ -18,7 +18,7 @@ from fbua_jax.models.external.onnx.session import Input
 from fbua_jax.models.external.onnx.tensor import Tensor, tensor
 from fbua_jax.models.external.onnx.weights import Weight
 from fbua_jax.models.external.scores import GRADIENT_DRAWS, Reading
-from fbua_jax.models.layers import TRANSFORMED
+from fbua_jax.models.layers import TRANSFORMED, cached_transform
 
 _ACTIVATIONS = {"Clip", "Elu", "Gelu", "HardSwish", "LeakyRelu", "PRelu", "Relu", "Swish"}
 _CACHED_PIXELS = 2 * 224**2
@@ -85,7 +85,7 @@ class OnnxModule(nn.Module):
             self.put_variable(TRANSFORMED, name, ops.winograd.transform(kernel, tile))
         if not self.has_variable(TRANSFORMED, name):
             return None
-        return ops.winograd.recall(kernel, self.get_variable(TRANSFORMED, name))
+        return cached_transform(kernel, self.get_variable(TRANSFORMED, name))
 
 
 def _keys(calls: Array, mode: Mode) -> PRNGKeyArray:
