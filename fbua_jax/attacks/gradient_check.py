@@ -39,9 +39,9 @@ def predicts_changes(
     slopes = [gradient(row, centre) for row, centre in zip(rows, centres, strict=True)]
     if not all(np.isfinite(slope).all() for slope in slopes):
         return False
-    once, again = (sample.margins(predict, rows, np.stack(centres)) for _ in range(2))
+    once, again = (sample.score(predict, rows, np.stack(centres))[0] for _ in range(2))
     # A random model's own noise would drown a random direction, so these lean along the gradient.
-    lean = 0 if np.allclose(once, again, rtol=0, atol=1e-4) else 1
+    lean = 0 if np.allclose(once, again, rtol=0, atol=1e-3) else 1
 
     def changes(row: int, centre: np.ndarray, slope: np.ndarray, stride: float) -> np.ndarray:
         """[2, directions]: the changes of one chip's margin, as predicted and as they are."""
@@ -50,7 +50,7 @@ def predicts_changes(
         moves = np.float32(stride * reach * (signs + along))
         deltas = centre + np.concatenate([moves, -moves])
         up, down = np.split(np.clip(sample.images[row] + deltas, 0, 1), 2)
-        real = sample.margins(predict, np.full(len(deltas), row), deltas).reshape(2, -1)
+        real = sample.score(predict, np.full(len(deltas), row), deltas)[0].reshape(2, -1)
         return np.stack([np.tensordot(up - down, np.float64(slope), 3), real[0] - real[1]])
 
     def agrees(stride: float) -> bool:

@@ -28,6 +28,17 @@ _PROBE, _FIRST_RATE, _LAST_RATE = 0.25, 0.25, 0.05  # shares of the budget
 _MOMENTUM = 0.8
 
 
+class _Unguided(Crafted):
+    """The result of a search on a model whose scores showed no slope."""
+
+    @property
+    def warning(self) -> str:
+        return (
+            "failed: small changes never moved the model's scores, as when it gives only labels, "
+            "so a stronger perturbation is likely to exist"
+        )
+
+
 def check_queries(queries: int) -> None:
     require(queries >= _MIN_QUERIES, f"--queries must be {_MIN_QUERIES} or more; got {queries}.")
 
@@ -75,22 +86,23 @@ def query_search(
 
     def refine(delta: np.ndarray, grid: int, share: float) -> np.ndarray:
         nonlocal sloped
-        down, across = (interpolation(min(grid, side), side) for side in (height, width))
+        tall, wide = (interpolation(min(grid, side), side) for side in (height, width))
 
         def enlarged(coarse: np.ndarray) -> np.ndarray:
-            return np.moveaxis(down @ coarse @ across.T, -3, -1)
+            return np.moveaxis(tall @ coarse @ wide.T, -3, -1)
 
         pairs = min(_PAIRS, int(share * queries) // 2)
-        velocity = np.zeros((channels, down.shape[1], across.shape[1]), np.float32)
+        velocity = np.zeros((channels, tall.shape[1], wide.shape[1]), np.float32)
         for rate in np.linspace(_FIRST_RATE, _LAST_RATE, int(share * queries) // (2 * pairs)):
             rows = rng.integers(len(sample.labels), size=pairs)
             coarse = rng.standard_normal((pairs, *velocity.shape), np.float32)
             probes = enlarged(_PROBE * threat.eps * coarse)
             deltas = np.concatenate([delta + probes, delta - probes])
-            plus, minus = sample.margins(ask, np.tile(rows, 2), deltas).reshape(2, -1)
-            sloped = sloped or bool(((plus != minus) & (plus * minus > 0)).any())
-            # A chip that is well fooled has no more to give, and one far from it little.
-            gains = np.nan_to_num(np.tanh(2 * minus) - np.tanh(2 * plus))
+            (up, down), (right_up, right_down) = (
+                part.reshape(2, -1) for part in sample.score(ask, np.tile(rows, 2), deltas)
+            )
+            sloped = sloped or bool(((up != down) & (up * down > 0)).any())  # not just a new label
+            gains = right_down - right_up
             velocity = _MOMENTUM * velocity + np.tensordot(np.float32(gains), coarse, 1)
             move = enlarged(velocity / (np.sqrt((velocity**2).mean()) + 1e-30))
             delta = np.asarray(threat.project(delta + np.float32(rate * threat.eps) * move))
@@ -102,4 +114,4 @@ def query_search(
         best = max(refine(best, *stage), best, key=merit)
     delta = sample.saveable(best, threat)
     fooled = sample.fooled(ask, delta, judges)
-    return Crafted(delta, used, sloped, fooled)
+    return (Crafted if sloped else _Unguided)(delta, used, sloped, fooled)
