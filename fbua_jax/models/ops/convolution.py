@@ -17,15 +17,26 @@ from fbua_jax.models.ops.windows import Padding, Pair, pad, taps, taps_along, tr
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _LONGEST_LOOP = 5  # over one channel, a wider kernel is faster as a matrix product
+_FEW_CHANNELS = 4  # as an image has; they are too few to fill a vector
 
 
 def convolve(x: Array, kernel: Array, stride: int, padding: int) -> Array:
     """Correlate `x` with a square `kernel`."""
+    if len(kernel) == stride > 1 and not padding and x.shape[-1] > 1:
+        return product(_patches(x, stride), lax.collapse(kernel, 0, 3))
     if tile := winograd_tile(x, kernel, stride, padding):
         return winograd.convolve(x, winograd.transform(kernel, tile), len(kernel), padding)
     if len(kernel) == 1 and not padding:
         return product(taps(x, (1, 1), stride)[0], kernel[0, 0])
     return _convolve(x, kernel, stride, ((padding, padding),) * 2)
+
+
+def _patches(x: Array, side: int) -> Array:
+    """Cut `x` into squares, whose pixels become channels."""
+    n, height, width, channels = x.shape
+    rows, columns = height // side, width // side
+    strips = x[:, : rows * side, : columns * side].reshape(n, rows, side, columns, side * channels)
+    return unfused(unfused(strips).swapaxes(2, 3)).reshape(n, rows, columns, -1)
 
 
 def winograd_tile(
@@ -38,14 +49,14 @@ def winograd_tile(
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _convolve(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
-    if x.shape[-1] > 1:
+    if x.shape[-1] > _FEW_CHANNELS:
         return lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, _LAYOUT)
-    return _convolve_one_channel(unfused(pad(x, padding)), kernel, stride)
+    return _convolve_image(unfused(pad(x, padding)), kernel, stride)
 
 
-def _convolve_one_channel(x: Array, kernel: Array, stride: int) -> Array:
+def _convolve_image(x: Array, kernel: Array, stride: int) -> Array:
     k, weights = len(kernel), kernel.reshape(-1, kernel.shape[-1])
-    if k <= _LONGEST_LOOP:
+    if k <= _LONGEST_LOOP and x.shape[-1] == 1:
         shifted = enumerate(taps(x, (k, k), stride))
         return unfused(reduce(add, (tap * weights[i] for i, tap in shifted)))
     for axis in 2, 1:  # each window's pixels become channels
@@ -75,9 +86,9 @@ def _input_gradient(g: Array, kernel: Array, size: Pair, stride: int, padding: P
     """
     k, _, channels, features = kernel.shape
     matrix, last = kernel.reshape(-1, features), (k - 1) // stride
-    if channels == 1:  # as planes, or the shifts would gather single numbers
+    if planar := channels <= _FEW_CHANNELS:  # or the shifts would gather single numbers
         planes = unfused(jnp.einsum("tf,rf->tr", matrix, g.reshape(-1, features)))
-        shares = list(planes.reshape(k * k, *g.shape[:3], 1))
+        shares = list(planes.reshape(k * k, -1, *g.shape[1:3], 1))
     else:
         shares = jnp.split(input_gradient(g, matrix), k * k, -1)
 
@@ -90,13 +101,14 @@ def _input_gradient(g: Array, kernel: Array, size: Pair, stride: int, padding: P
             return pad(shares[i * k + j], (rows, (left - last + across, right - across)))
 
         def phase(row: int, column: int) -> Array:
-            own = [shifted(i, j) for i in range(row, k, stride) for j in range(column, k, stride)]
-            return reduce(add, own) if own else jnp.zeros_like(shifted(0, 0))
+            parts = [shifted(i, j) for i in range(row, k, stride) for j in range(column, k, stride)]
+            return reduce(add, parts) if parts else jnp.zeros_like(shifted(0, 0))
 
         rows = [jnp.stack([phase(i, j) for j in range(stride)], 3) for i in range(stride)]
         return unfused(jnp.stack(rows, 2))
 
-    return transposed(correlate, size, (k, k), (stride, stride), padding)
+    dx = transposed(correlate, size, (k, k), (stride, stride), padding)
+    return jnp.moveaxis(dx.reshape(channels, len(g), *size), 0, -1) if planar else dx
 
 
 def _kernel_gradient(g: Array, x: Array, k: int, stride: int, padding: Padding) -> Array:
