@@ -14,7 +14,7 @@ from onnx_toys import cosine, logits_and_gradient, opened, write
 from scipy.special import log_softmax
 from toys import CROP
 
-from fbua_jax import InputError, train
+from fbua_jax import InputError, models, train
 from fbua_jax.core.resizing import resize
 from fbua_jax.models.external.onnx import description, operators
 from fbua_jax.settings import Hardening, Preprocessing, Recipe
@@ -293,3 +293,13 @@ def test_the_description_of_release_0_2_1_is_read(tmp_path):
     )
     onnx.save(proto, file)
     assert description(file) == {"classes": ("a",), "preprocessing": Preprocessing(16, 2)}
+
+
+@pytest.mark.parametrize(("layer", "images"), [("Gemm(flat, w)", 16), ("Gemm(few, v)", 1)])
+def test_a_file_with_many_weights_shares_them_among_more_images(layer, images, tmp_path):
+    text = f"""
+        flat = Flatten(x) c = Conv(x, k) mean = GlobalAveragePool(c) few = Flatten(mean) y = {layer}
+    """
+    arrays = {"w": W, "v": W[:4], "k": np.ones((4, 1, 1, 1))}
+    model = opened(write(tmp_path / "m.onnx", text, arrays, ("n", 1, 6, 8)), IMAGES).model
+    assert models.network_of(model).module.least_batch == images

@@ -125,3 +125,19 @@ def test_winograd(size, tile, padding, height, width):
 @pytest.mark.parametrize("rows", [2, 100])
 def test_product(rows):
     assert_same_with_gradients(ops.product, jax.numpy.matmul, normal(rows, 2, 30), normal(30, 40))
+
+
+@pytest.mark.parametrize("axes", [(3,), (1, 2)])
+def test_standardise_has_the_values_and_gradient_of_its_formula(axes):
+    x, g = np.random.default_rng(0).normal(3, 2, (2, 2, 5, 6, 7)).astype(np.float32)
+    got, pull_back = jax.vjp(lambda x: ops.standardise(x, axes, 0.1), x)
+    expected, expected_back = jax.vjp(lambda x: jax.nn.standardize(x, axes, epsilon=0.1), x)
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+    np.testing.assert_allclose(pull_back(g), expected_back(g), atol=1e-5)
+
+
+def test_a_recomputed_sine_has_the_cosine_as_its_slope():
+    x, g = np.random.default_rng(0).normal(size=(2, 9)).astype(np.float32)
+    got, pull_back = jax.vjp(lambda x: ops.recomputed(jax.numpy.sin, x), x)
+    np.testing.assert_allclose(got, np.sin(x), atol=1e-6)
+    np.testing.assert_allclose(*pull_back(g), g * np.cos(x), atol=1e-6)

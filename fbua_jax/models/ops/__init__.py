@@ -9,6 +9,7 @@ from fbua_jax.models.ops.depthwise import convolve_depthwise
 from fbua_jax.models.ops.pooling import average_pool, max_pool
 from fbua_jax.models.ops.products import product
 from fbua_jax.models.ops.rectifier import Rectifier, rectify
+from fbua_jax.models.ops.smooth import recomputed, standardise
 
 __all__ = [
     "Rectifier",
@@ -17,7 +18,9 @@ __all__ = [
     "convolve_depthwise",
     "max_pool",
     "product",
+    "recomputed",
     "rectify",
+    "standardise",
     "winograd",
     "winograd_tile",
 ]

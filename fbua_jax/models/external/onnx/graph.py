@@ -86,7 +86,8 @@ def trace(
 
     jax.eval_shape(walk)
     shapes = {name: x.shape for name, x in values.items() if isinstance(x, Tensor)}
-    return Graph(needed_for(outputs, traced), list(map(bound, outputs)), opset, shapes)
+    kept = needed_for(outputs, _with_swish(traced))
+    return Graph(kept, list(map(bound, outputs)), opset, shapes)
 
 
 def run(
@@ -106,6 +107,20 @@ def run(
         context = Context(graph.opset, 1, tuned, fresh, partial(transformed, index))
         known |= _evaluate(node, known, context)
     return known
+
+
+def _with_swish(nodes: Sequence[Node]) -> list[Node]:
+    """Exporters write SiLU as x times Sigmoid(x). As one node, it keeps less for its gradient."""
+    sigmoids = {node.outputs[0]: node.inputs[0] for node in nodes if node.operator == "Sigmoid"}
+
+    def fused(node: Node) -> Node:
+        if node.operator == "Mul" and all(isinstance(x, str) for x in node.inputs):
+            for x, gate in node.inputs, node.inputs[::-1]:
+                if sigmoids.get(gate) == x:
+                    return Node("Swish", [x], node.outputs, {})
+        return node
+
+    return list(map(fused, nodes))
 
 
 def _draws(node: Node) -> bool:

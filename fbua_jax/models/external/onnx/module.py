@@ -1,5 +1,6 @@
 """A traced ONNX graph as a Linen module, so that attacks and training treat it as any of ours."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ from fbua_jax.models.layers import TRANSFORMED, cached_transform
 
 _ACTIVATIONS = {"Clip", "Elu", "Gelu", "HardSwish", "LeakyRelu", "PRelu", "Relu", "Swish"}
 _CACHED_PIXELS = 2 * 224**2
+_MOST_SHARING = 16  # images that share one fetching of the weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +47,15 @@ class OnnxModule(nn.Module):
 
     @property
     def least_batch(self) -> int:
-        return self.classifier.input.batch
+        """Enough images that their layers' results hold as many numbers as the weights."""
+        graph, batch = self.classifier.graph, self.classifier.input.batch
+        weights = self.classifier.weights.values()
+        results = sum(
+            math.prod(graph.shapes[node]) for node in {x.node for x in weights if len(x.order) > 1}
+        )
+        per_image = results / batch * (GRADIENT_DRAWS if graph.random else 1)
+        images = sum(math.prod(x.shape) for x in weights) / max(per_image, 1)
+        return max(batch, min(2 ** math.ceil(math.log2(max(images, 1))), _MOST_SHARING))
 
     @nn.nowrap
     def fingerprint(self) -> str:

@@ -76,14 +76,23 @@ def _hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor
     return x.holding(clamp(alpha * x.array + beta, 0, 1))
 
 
-def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    if approximate == "tanh":
-        return x.holding(jax.nn.gelu(x.array))
-    return x.holding(x.array * (0.5 + 0.5 * lax.erf(x.array * 0.5**0.5)))
+def _smooth(x: Tensor, function: Callable[[Array], Array], context: Context) -> Tensor:
+    return x.holding(ops.recomputed(function, x.array) if context.tuned else function(x.array))
 
 
-def _swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return x.holding(x.array * jax.nn.sigmoid(alpha * x.array))
+def _hard_swish(x: Tensor, *, context: Context) -> Tensor:
+    return _smooth(x, lambda x: x * clamp(x / 6 + 0.5, 0, 1), context)
+
+
+def _gelu(x: Tensor, *, approximate: str = "none", context: Context) -> Tensor:
+    def exact(x: Array) -> Array:
+        return x * (0.5 + 0.5 * lax.erf(x * 0.5**0.5))
+
+    return _smooth(x, jax.nn.gelu if approximate == "tanh" else exact, context)
+
+
+def _swish(x: Tensor, *, alpha: float = 1.0, context: Context) -> Tensor:
+    return _smooth(x, lambda x: x * jax.nn.sigmoid(alpha * x), context)
 
 
 def _selu(x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Tensor:
@@ -101,7 +110,6 @@ _UNARY: dict[str, Callable[[Array], Array]] = {
     "Erf": lax.erf,
     "Exp": jnp.exp,
     "Expm1": jnp.expm1,
-    "HardSwish": lambda x: x * clamp(x / 6 + 0.5, 0, 1),
     "IsNaN": jnp.isnan,
     "Log": jnp.log,
     "Log1p": jnp.log1p,
@@ -143,6 +151,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Elu": lambda x, *, alpha=1.0: x.holding(jax.nn.elu(x.array, alpha)),
     "Gelu": _gelu,
     "HardSigmoid": _hard_sigmoid,
+    "HardSwish": _hard_swish,
     "Identity": tensor,
     "IsInf": _is_inf,
     "LeakyRelu": _leaky_relu,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from fbua_jax.models import ops
 from fbua_jax.models.external.onnx.operators.reductions import root
 from fbua_jax.models.external.onnx.operators.shapes import along_axis, reshaped
 from fbua_jax.models.external.onnx.tensor import (
@@ -31,12 +32,16 @@ def _by_channel(x: Tensor, scale: Value, bias: Value) -> Tensor:
     return _affine(x, along_axis(scale, 1, x.ndim), along_axis(bias, 1, x.ndim))
 
 
-def _standardised(x: Tensor, first: int, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+def _standardised(
+    x: Tensor, first: int, epsilon: float, context: Context
+) -> tuple[Tensor, Tensor, Tensor]:
     """Over the axes from `first` on. Also returns the mean and the inverse deviation."""
     axes = tuple(range(x.ndim)[first:])
     mean = along(x, axes, lambda array, at: array.mean(at, keepdims=True))
     centred = pointwise(jnp.subtract, x, mean)
     inverse = _inverse_rms(centred, axes, epsilon)
+    if context.tuned:
+        return along(x, axes, lambda array, at: ops.standardise(array, at, epsilon)), mean, inverse
     return pointwise(jnp.multiply, centred, inverse), mean, inverse
 
 
@@ -62,8 +67,10 @@ def _batch(
     return _by_channel(x, gain, pointwise(lambda b, m, g: b - m * g, bias, mean, gain))
 
 
-def _instance(x: Tensor, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Tensor:
-    return _by_channel(_standardised(x, 2, epsilon)[0], scale, bias)
+def _instance(
+    x: Tensor, scale: Value, bias: Value, *, epsilon: float = 1e-5, context: Context
+) -> Tensor:
+    return _by_channel(_standardised(x, 2, epsilon, context)[0], scale, bias)
 
 
 def _group(
@@ -78,8 +85,10 @@ def _group(
 ) -> Tensor:
     grouped = reshaped(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
     if context.opset < 21:  # then each group had one scale and bias
-        return reshaped(_instance(grouped, scale, bias, epsilon=epsilon), x.shape)
-    return _by_channel(reshaped(_standardised(grouped, 2, epsilon)[0], x.shape), scale, bias)
+        return reshaped(_instance(grouped, scale, bias, epsilon=epsilon, context=context), x.shape)
+    return _by_channel(
+        reshaped(_standardised(grouped, 2, epsilon, context)[0], x.shape), scale, bias
+    )
 
 
 def _layer(
@@ -90,8 +99,9 @@ def _layer(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
+    context: Context,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    standard, mean, inverse = _standardised(x, axis, epsilon)
+    standard, mean, inverse = _standardised(x, axis, epsilon, context)
     return _affine(standard, scale, 0.0 if bias is None else bias), mean, inverse
 
 
