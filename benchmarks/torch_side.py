@@ -68,15 +68,23 @@ def _losses(answers: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return cross_entropy(answers, labels.long(), reduction="none")
 
 
-def _prepare(task: Task, weights: list[np.ndarray], setting: str) -> Run:
-    training, model = task.work == "training", model_of(task, weights)
+def configured(
+    model: nn.Module, task: Task, setting: str
+) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
+    """The model, images and labels as a setting has them."""
+    training = task.work == "training"
     if setting in ("folded", "compiled") and not training:
         model = fuse(model)
     layout = torch.contiguous_format if setting == "eager" else torch.channels_last
     model = model.to(memory_format=layout).train(training).requires_grad_(training)
     if setting == "compiled":
         model = torch.compile(model, options={"freezing": task.work in ("inference", "noe")})
-    x, y = _tensor(task.images).contiguous(memory_format=layout), torch.from_numpy(task.labels)
+    images = _tensor(task.images).contiguous(memory_format=layout)
+    return model, images, torch.from_numpy(task.labels)
+
+
+def _prepare(task: Task, weights: list[np.ndarray], setting: str) -> Run:
+    model, x, y = configured(model_of(task, weights), task, setting)
     work = _WORKS[task.work](model, x, y)
 
     def run() -> int:
