@@ -103,7 +103,9 @@ def run(
     """
     known: dict[str, Value] = dict(values)
     for index, node in enumerate(graph.nodes):
-        fresh = jax.vmap(jax.random.fold_in, (0, None))(keys, index) if _draws(node) else None
+        fresh = None
+        if keys is not None and _draws(node):
+            fresh = jax.vmap(jax.random.fold_in, (0, None))(keys, index)
         context = Context(graph.opset, 1, tuned, fresh, partial(transformed, index))
         known |= _evaluate(node, known, context)
     return known

@@ -103,6 +103,6 @@ def _keys(calls: Array, mode: Mode) -> PRNGKeyArray:
     if mode.train:
         return mode.keys[:: calls.shape[1]]
     bits = lax.bitcast_convert_type(lax.stop_gradient(calls), np.uint32).reshape(len(calls), -1)
-    odd = np.arange(1, 2 * bits.shape[1], 2, np.uint32)[None]
+    odd = np.arange(1, 2 * bits.shape[1], 2, dtype=np.uint32)[None]
     seeds = ((bits ^ (bits >> 15)) * odd).sum(1, dtype=np.uint32)
     return jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(seeds), np.arange(len(calls)))

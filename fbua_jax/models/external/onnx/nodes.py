@@ -92,7 +92,8 @@ def last_step(output: str, nodes: Sequence[Node]) -> Node | None:
 
 def _lowered(node: Node) -> list[Node]:
     """A quantised operator as its float form, between DequantizeLinear and QuantizeLinear."""
-    inputs, nodes = [*node.inputs, *[""] * 9], []
+    inputs = [*node.inputs, *[""] * 9]
+    nodes: list[Node] = []
     attributes = {name: x for name, x in node.attributes.items() if name != "opset"}
     if not attributes.get("channels_last"):
         attributes.pop("channels_last", None)

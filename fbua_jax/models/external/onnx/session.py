@@ -13,11 +13,11 @@ from fbua_jax.errors import InputError, require
 from fbua_jax.models.external import scores
 from fbua_jax.models.external.interface import Feeding
 
-_TYPES = {
-    "tensor(float)": np.float32,
-    "tensor(float16)": np.float16,
-    "tensor(double)": np.float64,
-    "tensor(uint8)": np.uint8,
+_TYPES: dict[str, np.dtype] = {
+    "tensor(float)": np.dtype(np.float32),
+    "tensor(float16)": np.dtype(np.float16),
+    "tensor(double)": np.dtype(np.float64),
+    "tensor(uint8)": np.dtype(np.uint8),
 }
 _MOST_IMAGES = 64  # in one call
 _MOST_PIXELS = 16 * 224**2
@@ -74,7 +74,7 @@ class Session:
             x = x.take(range(self.input.batch), 0, mode="clip")
         if self.input.dtype == np.uint8:
             x = np.round(255 * x).clip(0, 255)
-        x = np.ascontiguousarray(x.transpose(np.argsort(self.input.order)), self.input.dtype)
+        x = np.ascontiguousarray(np.moveaxis(x, range(4), self.input.order), self.input.dtype)
         try:
             return self.runtime.run(names, {self.input.name: x})
         except Exception as error:  # onnxruntime's exceptions share no base
@@ -134,7 +134,7 @@ def _inputs(label: object, runtime: Any, feeding: Feeding) -> list[Input]:
         f"{', '.join(f'{x.type} {x.shape}' for x in inputs) or 'nothing'}. Export it with "
         "images [n, channels, height, width] as its only input.",
     )
-    name, dtype = inputs[0].name, np.dtype(_TYPES[inputs[0].type])
+    name, dtype = inputs[0].name, _TYPES[inputs[0].type]
     require(
         dtype.kind == "f" or not (feeding.mean or feeding.std),
         f"{label} takes whole grey levels from 0 to 255, so leave out --mean and --std.",

@@ -66,7 +66,7 @@ class Tensor:
         """The order in memory, with `axes` in it even where their length is 1."""
         return *(axis for axis in axes if axis not in self.order), *self.order
 
-    def holding(self, array: Array) -> Self:
+    def holding(self, array: Array | np.ndarray) -> Self:
         """Other values in the same layout."""
         return self.of(array, self.shape, self.order, self.dtype)
 

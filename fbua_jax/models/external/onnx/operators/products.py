@@ -77,7 +77,7 @@ def _attention(
         if attn_mask is None and not is_causal:
             return jax.nn.softmax(scores) @ v
         bias = jnp.where(mask, 0, -np.inf) if mask.dtype == bool else mask
-        seen = (bias > -np.inf) & (np.tri(*scores.shape[2:], dtype=bool) | (not is_causal))
+        seen = (bias > -np.inf) & (np.tri(*scores.shape[2:], dtype=np.bool) | (not is_causal))
         return jax.nn.softmax(scores + bias, where=seen) @ v
 
     heads = by_head(q, q_num_heads), by_head(k, kv_num_heads), by_head(v, kv_num_heads)
