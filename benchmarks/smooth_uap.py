@@ -8,18 +8,18 @@ from pathlib import Path
 import jax
 import numpy as np
 import tyro
-
-from fbua_jax import Threat, attacks, data, evaluate, models
-from fbua_jax.attacks.smooth import layout
 from fbua_jax.cli.commands import start_jax
-from fbua_jax.evaluate import metrics
-from fbua_jax.jobs.runner import run_jobs
 from fbua_jax.options import Hosts
-from fbua_jax.settings import Crafting, Preprocessing, parse_eps
 from fbua_jax.studies.aim import Aim
 from fbua_jax.studies.black_box import substitutes, users_store
 from fbua_jax.studies.crafting import crafted, crafting_job
 from fbua_jax.studies.sources import open_source
+
+from fbua_jax import Threat, attacks, data, evaluate, models
+from fbua_jax.attacks.smooth import layout
+from fbua_jax.evaluate import metrics
+from fbua_jax.jobs.runner import run_jobs
+from fbua_jax.settings import Crafting, Preprocessing, parse_eps
 
 # smooth_uap runs 32 steps from four starts, each two gradients and one forward pass. That costs as
 # much as 102 steps on all three substitutes. GD-UAP sees no chips, and keeps its own 300 steps.

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fbua_jax import attacks, data, models, objectives, perturbations, simulate
+    from fbua_jax.auditing.calls import audit, harden
+    from fbua_jax.auditing.result import AuditResult, HardenResult
     from fbua_jax.core.devices import compile_step, split_cores
     from fbua_jax.core.threat import Threat
     from fbua_jax.core.types import Attack, Batch, Info, Mode, Model, Output, State
@@ -12,7 +14,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Attack",
+    "AuditResult",
     "Batch",
+    "HardenResult",
     "Info",
     "InputError",
     "Mode",
@@ -21,8 +25,10 @@ __all__ = [
     "State",
     "Threat",
     "attacks",
+    "audit",
     "compile_step",
     "data",
+    "harden",
     "models",
     "objectives",
     "perturbations",
@@ -31,6 +37,10 @@ __all__ = [
 ]
 
 _HOMES = {
+    "audit": "auditing.calls",
+    "harden": "auditing.calls",
+    "AuditResult": "auditing.result",
+    "HardenResult": "auditing.result",
     "compile_step": "core.devices",
     "split_cores": "core.devices",
     "InputError": "errors",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from fbua_jax.settings import Crafting, Recipe, SceneRecipe
+from fbua_jax.settings import Crafting, Recipe, SceneRecipe, Size
 
 PresetName = Literal["quick", "cpu", "paper"]
 
@@ -40,7 +40,7 @@ class Preset:
     draws: int | None = None  # of each random control; by default one a seed
     size: int | None = None  # enlarge chips to this, and add perturbations after enlarging
 
-    def size_of(self, architecture: str, crop: int) -> int:
+    def size_of(self, architecture: str, crop: Size) -> Size:
         return crop if architecture == "aconvnet" else self.size or crop
 
     def recipe_of(

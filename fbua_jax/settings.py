@@ -75,7 +75,7 @@ class Preprocessing:
         return *sides(self.size), self.channels
 
     def saved(self) -> dict[str, Any]:
-        """The fields as files hold them. Those that format 1 lacks are left out at their default."""
+        """The fields as files hold them, without the defaults of those that format 1 lacks."""
         return {
             field.name: getattr(self, field.name)
             for field in fields(self)

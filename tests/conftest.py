@@ -9,7 +9,8 @@ _CACHE = tempfile.TemporaryDirectory()
 os.environ["XDG_CACHE_HOME"] = _CACHE.name
 os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(_CACHE.name, "compiled")  # noqa: PTH118
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
-os.environ["JAX_NUM_CPU_DEVICES"] = "1"
+# Two devices on any machine, so that jobs run side by side and batches are split, as for users.
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")

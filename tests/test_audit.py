@@ -1,166 +1,136 @@
-"""`fbua audit`, and the searches and ONNX files that it rests on."""
+"""`fbua audit` on files: its figures hold outside it, and all that it writes agrees."""
 
-from itertools import product
+import json
+import shutil
+from dataclasses import replace
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 import toys
-from onnx import helper, numpy_helper
-from scipy.special import log_softmax
+from linear_toys import nearest_mean_file
 from toys import CROP, overriding, results
 
-from fbua_jax import InputError, Threat, data, perturbations
-from fbua_jax.attacks import white_box
-from fbua_jax.attacks.query import query_search
+from fbua_jax import attacks, data, perturbations, simulate
 from fbua_jax.cli import main
-from fbua_jax.core.resizing import resize
-from fbua_jax.models.external.onnx_file import OnnxClassifier
-from fbua_jax.studies.audit.ladder import _mask_target
+from fbua_jax.evaluate import conditions
+from fbua_jax.presets import PRESETS
+from fbua_jax.settings import Crafting
 
-CHIPS = toys.chips(40).cropped(CROP)
-MEANS = np.stack([CHIPS.images[CHIPS.labels == i].mean(0) for i in range(3)]).reshape(3, -1)
-WEIGHTS, BIAS = MEANS.T, -(MEANS**2).sum(1) / 2  # the nearest class mean
+RUNGS = ["controls", "transfer", "query", "white_box", "per_image"]
 
 
-def write_onnx(file, weights=WEIGHTS, shape=("n", 1, CROP, CROP), softmax=False, **saving):
-    nodes = [
-        helper.make_node("Flatten", ["x"], ["flat"]),
-        helper.make_node("Gemm", ["flat", "w", "b"], ["logits"]),
-        helper.make_node("Softmax" if softmax else "Identity", ["logits"], ["y"]),
-    ]
-    x, y = (
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, own)
-        for name, own in (("x", shape), ("y", None))
-    )
-    arrays = [numpy_helper.from_array(np.float32(a), n) for a, n in ((weights, "w"), (BIAS, "b"))]
-    graph = helper.make_graph(nodes, "linear", [x], [y], arrays)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-    onnx.save(model, file, **saving)
-    return file
-
-
-@pytest.mark.parametrize(
-    "how",
-    [
-        {},
-        {"shape": (1, CROP, CROP, 1)},
-        {"shape": (4, 1, CROP, CROP), "softmax": True},
-        {"shape": ("n", 1, "h", "w")},
-        {"shape": (None, 3, CROP, CROP), "weights": np.tile(WEIGHTS, (3, 1)) / 3},
-        {"shape": ("n", CROP, CROP, 3), "weights": WEIGHTS.repeat(3, 0) / 3},
-        {"save_as_external_data": True, "location": "side.data", "size_threshold": 0},
-    ],
-)
-def test_every_export_gives_the_same_scores(how, tmp_path):
-    predict = OnnxClassifier(write_onnx(tmp_path / "é m.onnx", **how), CROP, 3)
-    expected = CHIPS.images[:7].reshape(7, -1) @ WEIGHTS + BIAS
-    np.testing.assert_allclose(
-        log_softmax(predict(CHIPS.images[:7]), 1), log_softmax(expected, 1), atol=1e-4
-    )
-
-
-def test_another_size_with_a_mean_and_deviation(tmp_path):
-    weights = np.random.default_rng(0).normal(size=(24 * 24, 3))
-    file = write_onnx(tmp_path / "m.onnx", weights, ("n", 1, 24, 24))
-    got = OnnxClassifier(file, CROP, 3, [0.2], [0.5])(CHIPS.images[:2])
-    inputs = (np.asarray(resize(CHIPS.images[:2], 24)) - 0.2) / 0.5
-    np.testing.assert_allclose(got, inputs.reshape(2, -1) @ weights + BIAS, atol=1e-4)
-
-
-def test_new_weights_in_a_side_file_are_noticed_and_a_lost_one_is_named(tmp_path):
-    def fingerprint(weights):
-        (tmp_path / "side.data").unlink(missing_ok=True)
-        saving = {"save_as_external_data": True, "location": "side.data", "size_threshold": 0}
-        file = write_onnx(tmp_path / "m.onnx", weights, **saving)
-        return OnnxClassifier(file, CROP, 3).fingerprint
-
-    assert fingerprint(WEIGHTS) == fingerprint(WEIGHTS) != fingerprint(1.01 * WEIGHTS)
-    (tmp_path / "side.data").unlink()
-    with pytest.raises(InputError, match=r"side\.data"):
-        OnnxClassifier(tmp_path / "m.onnx", CROP, 3)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_pytorch_export(tmp_path):
-    torch = pytest.importorskip("torch")
-    nn = torch.nn
-    layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 3, CROP - 2)
-    network, x = nn.Sequential(*layers).eval(), torch.tensor(CHIPS.images[:5]).permute(0, 3, 1, 2)
-    torch.onnx.export(network, x[:1], tmp_path / "m.onnx", dynamo=False)
-    got = OnnxClassifier(tmp_path / "m.onnx", CROP, 3)(CHIPS.images[:5])
-    np.testing.assert_allclose(got, network(x).detach().flatten(1), atol=1e-5)
-
-
-def test_both_searches_reach_the_best_perturbation_of_a_linear_model():
-    # The model sees a chip's four quarters alone, so all 16 corners of the budget can be tried.
-    rng, eps = np.random.default_rng(3), 0.04
-    quarters = np.kron(np.eye(4).reshape(4, 2, 2), np.ones((CROP // 2,) * 2)).reshape(4, -1)
-    weights = quarters.T @ np.array([[1, -1], [-1, 1], [-1, 1], [1, -1]]) / 8
-    images = (rng.uniform(0.3, 0.7, (400, 4)) @ quarters).reshape(-1, CROP, CROP, 1).astype("f4")
-    asked = []
-
-    def predict(x):
-        asked.append(len(x))
-        return x.reshape(len(x), -1) @ weights
-
-    def fooled(delta):
-        return np.mean(predict(images + delta.reshape(CROP, CROP, 1)).argmax(1) != labels)
-
-    labels = predict(images).argmax(1)
-    best = max(fooled(np.array(corner) @ quarters) for corner in product((-eps, eps), repeat=4))
-    asked.clear()
-    delta, used, sloped = query_search(predict, images, labels, Threat(eps), 20_000)
-    assert used == sum(asked) <= 20_000 and abs(delta).max() <= np.float32(eps)
-    assert sloped and fooled(delta) > 0.7 * best
-    assert not query_search(lambda x: np.ones((len(x), 2)), images, labels, Threat(eps), 1000)[2]
-    chips = data.Chips(images, labels, tuple(map(str, range(400))), ("a", "b"))
-    assert fooled(white_box.strongest(toys.linear(weights), chips, Threat(eps)).delta) > 0.9 * best
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return nearest_mean_file(tmp_path_factory.mktemp("model") / "<b>x.onnx")
 
 
 @pytest.fixture
-def auditing(chips_folder, tmp_path):
-    model = write_onnx(tmp_path / "<b>x.onnx")
-    return ["audit", "--model", model, "--data", chips_folder, "--crop", CROP, "--out", tmp_path]
+def auditing(file, chips_folder, tmp_path):
+    return ["audit", "--model", file, "--data", chips_folder, "--crop", CROP, "--out", tmp_path]
 
 
-def test_an_audit_agrees_with_a_direct_onnxruntime_loop(fbua, auditing, chips_folder, tmp_path):
-    np.savez(tmp_path / "mine.npz", delta=np.full((CROP, CROP, 1), 0.05, np.float32))
-    rungs = "--only", "controls", "query", "white_box", "--queries", 3000
-    status, shown, _ = fbua(*auditing, *rungs, "--perturbation", tmp_path / "mine.npz")
-    assert status == 0 and "not tested (no gradients)" in shown
-    session, test = onnxruntime.InferenceSession(auditing[2]), data.read(chips_folder, crop=CROP)
-    test = test.split("test")
-
-    def right(delta):
-        x = np.clip(test.images + delta, 0, 1).transpose(0, 3, 1, 2).astype(np.float32)
-        return session.run(None, {"x": x})[0].argmax(1) == test.labels
-
-    found = perturbations.load(next(tmp_path.glob("perturbations/query*"))).delta
-    for attack, delta in {"query": found, "offset_up": 16 / 255, "mine": 0.05}.items():
-        (row,) = results(tmp_path, attack=attack, metric="fooling", condition="")
-        assert float(row["value"]) == pytest.approx(np.mean(~right(delta)[right(0)]), abs=1e-6)
-    assert "<b>x" not in (tmp_path / "report.html").read_text("utf-8")
-
-
-def test_fail_above_sets_the_exit_status(fbua, auditing):
-    for limit, status in (0.1, 1), (1, 0):
-        assert (
-            fbua(*auditing, "--only", "controls", "--eps", "32/255", "--fail-above", limit)[0]
-            == status
+@pytest.fixture(scope="module")
+def out(file, chips_folder, tmp_path_factory):
+    """An audit with every rung, whose substitutes learn briefly from a few simulated chips."""
+    out, whole = tmp_path_factory.mktemp("audit"), simulate.simulate
+    np.savez(mine := file.with_name("mine.npz"), delta=np.full((CROP, CROP), 0.05, np.float32))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(simulate, "simulate", lambda *where, size: whole(*where, azimuths=2))
+        patch.setitem(PRESETS, "quick", replace(PRESETS["quick"], simulated_share=0.04))
+        patch.setitem(PRESETS, "cpu", replace(PRESETS["cpu"], crafting=Crafting(steps=2)))
+        main(
+            overriding(
+                *["audit", "--model", file, "--data", chips_folder, "--crop", CROP, "--out", out],
+                *["--effort", "quick", "--per-image", "--save-images", "--perturbation", mine],
+                *["--min-accuracy", "clean=0.9"],
+            )
         )
+    return out
+
+
+def answers(file, images):
+    feed = {"x": np.float32(images.clip(0, 1).transpose(0, 3, 1, 2))}
+    return onnxruntime.InferenceSession(file).run(None, feed)[0].argmax(1)
+
+
+def value(out, **wanted):
+    (row,) = results(out, **{"metric": "fooling", "condition": ""} | wanted)
+    return float(row["value"])
+
+
+def test_figures_equal_a_direct_onnxruntime_loop(out, file, chips_folder):
+    test = data.read(chips_folder, crop=CROP).split("test")
+    right = answers(file, test.images) == test.labels
+    deltas = {"offset_up": 16 / 255, "mine": 0.05}
+    for name in "query", "white_box":
+        deltas[name] = perturbations.load(next(out.glob(f"perturbations/{name}*"))).delta
+    for attack, delta in deltas.items():
+        fooled = answers(file, test.images + delta) != test.labels
+        assert value(out, attack=attack) == pytest.approx(fooled[right].mean(), abs=1e-6)
+    assert value(out, attack="pgd") >= value(out, attack="white_box") > 0.5
+
+
+def test_the_csv_summary_table_and_predictions_agree_on_every_rung(out):
+    summary = json.loads((out / "summary.json").read_text("utf-8"))
+    (model,), table = summary["models"], (out / "tables/ladder.tex").read_text("utf-8")
+    assert summary["passed"] is True and list(model["rungs"]) == RUNGS
+    assert {row["attack"] for row in results(out, rung="controls")} > set(attacks.CONTROLS)
+    assert results(out, rung="transfer", attack="smooth_uap")
+    with np.load(out / "predictions.npz") as saved:
+        rungs = np.array([json.loads(trial)["rung"] for trial in saved["trials"]])
+        right = saved["test_predictions"][0] == saved["labels"]
+        fooled = (saved["predictions"][:, 0] != saved["labels"])[:, right]
+    for rung, line in zip(RUNGS, table.split(r"\midrule")[1].strip().splitlines(), strict=False):
+        tried = fooled[rungs == rung]
+        worst = tried.any(0).mean() if rung == "per_image" else tried.mean(1).max()
+        assert value(out, attack="worst_case", rung=rung) == pytest.approx(worst, abs=1e-6)
+        assert model["rungs"][rung]["16/255"]["fooling"]["value"] == pytest.approx(worst, abs=1e-6)
+        assert f"{100 * worst:.1f}" in line.split("&")[3]
+
+
+@pytest.mark.parametrize("rung", RUNGS)
+def test_the_reported_accuracy_holds_for_the_saved_images(out, file, chips_folder, rung):
+    (folder,) = out.glob(f"images/*/{rung}")
+    saved, clean = (data.read(path, crop=CROP).split("test") for path in (folder, chips_folder))
+    reported = value(out, attack="worst_case", rung=rung, metric="accuracy")
+    assert np.mean(answers(file, saved.images) == saved.labels) == pytest.approx(reported, abs=1e-6)
+    assert abs(saved.images - clean.images).max() <= 16 / 255 + 1e-6
+
+
+def test_names_stay_text_and_the_report_says_how_the_model_is_fed(out):
+    page = (out / "report.html").read_text("utf-8")
+    assert "<b>x" not in page and f"&lt;b&gt;x is fed the central {CROP} px" in page
+
+
+def test_the_gate_sets_the_exit_status(fbua, auditing, out):
+    fooled = value(out, attack="worst_case", rung="controls")
+    controls = *auditing, "--only", "controls", "--effort", "quick", "--fail-above"
+    assert 0.1 < fooled < 0.9
+    assert (fbua(*controls, fooled + 0.01)[0], fbua(*controls, fooled - 0.01)[0]) == (0, 1)
+
+
+def test_a_crash_has_a_status_of_its_own(fbua, auditing, monkeypatch):
+    monkeypatch.setattr("fbua_jax.auditing.calls.examine", lambda *_: 1 / 0)
+    status, _, errors = fbua(*auditing)
+    assert status == 3 and "ZeroDivisionError" in errors
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--fail-above", 30], "fraction"),
-        (["--only", "white_box", "--fail-above", 0.5], "Widen --only"),
+        (["--min-accuracy", "clean=95"], "fractions"),
+        (["--min-accuracy", "query=0.5", "--only", "controls"], "leaves out"),
         (["--queries", 5], "1000"),
+        (["--limit", 0], "--limit"),
+        (["--attack", "fgms"], "fgsm"),
         (["--classes", *toys.CLASSES[:2]], "3 scores"),
         (["--classes", *toys.CLASSES[1:], toys.CLASSES[0]], "class order"),
-        (["--model", __file__], "as an ONNX model"),
+        (["--model", __file__], "ONNX"),
+        (["--model", "aconvnet"], "untrained"),
+        (["--crop", 12], "--resize"),
     ],
 )
 def test_a_mistake_gets_a_message(fbua, auditing, arguments, message):
@@ -168,29 +138,24 @@ def test_a_mistake_gets_a_message(fbua, auditing, arguments, message):
     assert status == 2 and message in errors.splitlines()[-1]
 
 
-def test_a_saved_model_is_audited_with_gradients(fbua, chips_folder, tmp_path):
-    training = "--data", chips_folder, "--model", "toys:Flat", "--crop", CROP
-    main(overriding("train", *training, "--out", tmp_path / "model"))
-    how = "--model", tmp_path / "model", "--allow", "toys:Flat", "--data", chips_folder
-    status, _, _ = fbua(
-        "audit", *how, "--only", "controls", "white_box", "--per-image", "--out", tmp_path
-    )
-    rates = {
-        r["attack"]: float(r["value"]) for r in results(tmp_path, metric="fooling", condition="")
-    }
-    assert status == 0 and rates["pgd"] >= rates["white_box"] >= rates["offset_up"]
-    assert rates["white_box"] > rates["uniform"] + 0.2
+def test_the_same_chips_are_held_out_whatever_the_rungs(fbua, auditing, chips_folder, tmp_path):
+    def scored(folder, *rungs):
+        assert fbua(*overriding(*auditing, "--data", folder, "--only", *rungs))[0] == 0
+        with np.load(tmp_path / "predictions.npz") as saved:
+            return list(saved["ids"])
+
+    pooled = shutil.copytree(chips_folder / "train", tmp_path / "pooled")
+    held_out = scored(pooled, "controls")
+    assert held_out == scored(pooled, "controls", "query", "--effort", "quick")
+    assert len(held_out) < 0.2 * 288
+    shutil.copytree(pooled, tmp_path / "alone/test")
+    assert len(scored(tmp_path / "alone", "controls")) == 288
 
 
-def test_masking_leaves_nothing_of_the_centre():
-    images = np.zeros((1, 88, 88, 1), np.float32)
-    images[:, 18:70, 18:70] = 1
-    assert not _mask_target(images, np.arange(1)).any()
-
-
-def test_a_model_with_no_gradient_is_not_called_robust(fbua, chips_folder, tmp_path):
-    model, how = "toys:Stepped", ("--data", chips_folder, "--out")
-    main(overriding("train", "--model", model, "--crop", CROP, *how, tmp_path / "m"))
-    rung = "--only", "per_image", "--allow", model
-    shown = fbua("audit", "--model", tmp_path / "m", *rung, *how, tmp_path)[1]
-    assert "pgd failed" in shown and results(tmp_path, attack="pgd", condition="never moved")
+def test_the_mask_hides_a_small_target_and_is_known_to_miss_a_large_one():
+    small, large = np.random.default_rng(0).uniform(0, 0.1, (2, 1, 88, 88, 1))
+    small[:, 18:70, 18:70] += 0.8
+    large[:, 40:48] += 0.8
+    assert conditions.mask_target(small).max() <= 0.1
+    assert conditions.share_masked(small) == 1
+    assert conditions.share_masked(large) == pytest.approx(0.6, abs=0.1)

@@ -1,13 +1,17 @@
-"""`fbua harden` and `fbua export`, on models of ours."""
+"""`fbua harden`, `fbua_jax.harden` and `fbua export`."""
 
 import jax
+import linear_toys
 import numpy as np
+import onnx
+import onnx_toys
 import onnxruntime
 import pytest
+import tifffile
 import toys
 from toys import CROP, overriding, results
 
-from fbua_jax import data, models
+from fbua_jax import InputError, audit, data, harden, models, perturbations
 from fbua_jax.cli import main
 from fbua_jax.settings import Preprocessing
 
@@ -36,7 +40,7 @@ def test_hardening_cuts_the_fooling_and_gives_a_model_with_the_reported_accuracy
     assert after < before / 2, (before, after)
     test = data.read(shortcut_folder, crop=CROP).split("test")
     answers = models.load(hardened, allow=["toys:Tiny"])(test.images).logits.argmax(1)
-    reported = figures("shared", attack="none", condition="")
+    reported = figures("shared", attack="none", condition="", metric="accuracy")
     assert reported == pytest.approx([float(np.mean(answers == test.labels))], abs=1e-6)
     with np.load(hardened / "predictions.npz") as saved:
         assert saved["predictions"].shape == (len(saved["trials"]), 2, len(test))
@@ -53,20 +57,104 @@ def test_it_goes_on_from_a_saved_model(fbua, hardening, hardened, tmp_path):
     )
 
 
-def test_mistakes_get_a_message_and_lose_nothing(fbua, hardening, hardened, tmp_path):
+def test_mistakes_get_a_message_and_lose_nothing(fbua, hardening, hardened):
     card = (hardened / "model.json").read_bytes()
-    (tmp_path / "m.onnx").touch()
     for arguments, message in [
         (["--model", hardened], "would be replaced"),
-        (["--model", tmp_path / "m.onnx"], "cannot be trained"),
+        (["--model", "linear_toys:scores"], "linear_toys:scores"),
         (["--model", "yolov3", "--crop", 24, "--size", 64], "--size"),
         (["--model", "nope"], "Unknown model"),
         (["--eps", 16], "16/255"),
+        (["--defence", "pdg"], "pgd"),
         (["--epochs", 0], "--epochs"),
     ]:
         status, _, errors = fbua(*overriding(*hardening, *arguments))
         assert status == 2 and message in errors
     assert (hardened / "model.json").read_bytes() == card
+
+
+def worst(result):
+    return result.summary["models"][0]["rungs"]["controls"]["32/255"]["fooling"]["value"]
+
+
+SMALL = {"eps": 32 / 255, "only": "controls", "effort": "quick", "rate": 0.02, "epochs": 20}
+
+
+def test_an_onnx_file_comes_back_harder_with_the_same_inputs_and_outputs(shortcut_folder, tmp_path):
+    splits = data.read(shortcut_folder, crop=CROP)
+    train, test = splits.split("train"), splits.split("test")
+    # It reads only the brightness, which is the shortcut.
+    levels = np.array([train.images[train.labels == label].mean() for label in range(3)])
+    weights = {"w": np.tile(800 * levels / CROP**2, (CROP**2, 1)), "b": -400 * levels**2}
+    nodes, shape = "f = Flatten(x) y = Gemm(f, w, b)", ("n", 1, CROP, CROP)
+    file = onnx_toys.write(tmp_path / "m.onnx", nodes, weights, shape)
+    content = file.read_bytes()
+    result = harden(
+        file, shortcut_folder, crop=CROP, out=tmp_path / "out", **SMALL | {"epochs": 80}
+    )
+    assert worst(result.after) < worst(result.before) / 2 and file.read_bytes() == content
+    assert (tmp_path / "out/model.onnx").read_bytes() == result.model
+    old, new = (onnx.load_from_string(each).graph for each in (content, result.model))
+    assert (old.input, old.output) == (new.input, new.output)
+    feed = {"x": test.images.transpose(0, 3, 1, 2)}
+    answers = onnxruntime.InferenceSession(result.model).run(None, feed)[0].argmax(1)
+    with np.load(tmp_path / "out/predictions.npz") as saved:
+        np.testing.assert_array_equal(answers, saved["test_predictions"][1])
+
+
+def test_a_model_or_a_module_in_memory_comes_back_as_a_trained_copy():
+    torch = pytest.importorskip("torch")
+    module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 2))
+    weights, bias = map(torch.tensor, linear_toys.MODEL.variables)
+    module[1].load_state_dict({"weight": weights.T, "bias": bias})
+    small = SMALL | {"epochs": 1}
+    hard = harden(module, linear_toys.DATA, **small).model
+    assert type(hard) is type(module) and (module[1].weight == weights.T).all()
+    assert not (hard[1].weight == weights.T).all()
+    with pytest.raises(InputError, match="cannot be trained"):
+        harden(linear_toys.scores, linear_toys.DATA, **small)
+
+
+@pytest.fixture(scope="module")
+def two_bands(tmp_path_factory):
+    """A model trained on chips of 40 × 64 px, whose class shows only in the second band."""
+    folder, rng = tmp_path_factory.mktemp("bands"), np.random.default_rng(0)
+    for split, count in {"train": 96, "test": 24}.items():
+        for number in range(count):
+            label, chip = number % 2, rng.integers(40, 80, (40, 64, 2), np.uint8)
+            chip[:, 32 * label : 32 * label + 32, 1] += 20
+            (home := folder / "chips" / split / "ab"[label]).mkdir(parents=True, exist_ok=True)
+            tifffile.imwrite(home / f"{number}.tif", chip, planarconfig="contig")
+    training = "--model", "toys:Flat", "--crop", 40, 64, "--epochs", 30
+    main(overriding("train", "--data", folder / "chips", *training, "--out", folder / "model"))
+    return folder
+
+
+def test_two_band_oblong_chips_go_through_train_audit_and_harden(two_bands, tmp_path):
+    model = models.load(two_bands / "model", allow=["toys:Flat"])
+    more = {"only": ["controls", "query", "white_box", "per_image"], "queries": 1000, "epochs": 2}
+    result = harden(model, two_bands / "chips", out=tmp_path, **SMALL | more | {"rate": 1e-3})
+    (before,) = result.before.summary["models"]
+    assert before["clean"]["value"] > 0.9 and list(before["rungs"]) == more["only"]
+    shapes = {perturbations.load(file).delta.shape for file in tmp_path.glob("perturbations/*")}
+    assert shapes == {(40, 64, 2)}
+    images = data.read(two_bands / "chips", crop=(40, 64)).split("test").images
+    saved = models.load(tmp_path, allow=["toys:Flat"])
+    np.testing.assert_allclose(saved(images).logits, result.model(images).logits, atol=1e-5)
+    assert not np.allclose(saved(images).logits, model(images).logits, atol=1e-3)
+
+
+@pytest.mark.export
+def test_two_band_oblong_chips_go_through_export(fbua, two_bands, tmp_path):
+    pytest.importorskip("jax2onnx")
+    file = tmp_path / "m.onnx"
+    assert (
+        fbua("export", "--model", two_bands / "model", "--allow", "toys:Flat", "--out", file)[0]
+        == 0
+    )
+    both = [two_bands / "model", file]
+    result = audit(both, two_bands / "chips", allow="toys:Flat", only="per_image", eps=2 / 255)
+    assert {each["accuracy"]["value"] for each in result.summary["differences"]} == {0}
 
 
 @pytest.mark.export

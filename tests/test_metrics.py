@@ -5,7 +5,7 @@ from toys import linear, random_batch
 
 from fbua_jax import InputError, evaluate
 from fbua_jax.evaluate import metrics
-from fbua_jax.evaluate.interference import interfere
+from fbua_jax.evaluate.conditions import interfere
 
 
 @pytest.mark.parametrize(("hits", "n"), [(0, 7), (3, 7), (7, 7), (646, 1000)])

@@ -19,7 +19,7 @@ def counting(calls, value, *needs):
         calls.append(value)
         return {"value": value}
 
-    return Job("test", "", {"value": value}, saving(compute), needs)
+    return Job("test", "", {"value": value}, saving(compute), needs=needs)
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(3, 5)), max_size=8))
@@ -88,10 +88,10 @@ def test_a_bare_delta_is_accepted(tmp_path, shape):
     [
         ({"delta": np.full((4, 4), 16.0)}, "Divide grey levels"),
         ({"delta": np.full((4, 4), np.nan)}, "NaN"),
-        ({"delta": np.zeros((4, 4, 3))}, "shape"),
+        ({"delta": np.zeros((4, 4, 3, 2))}, "shape"),
         ({"delta": np.array([{}])}, "no pickles"),
         ({"noise": np.zeros((4, 4))}, "named delta"),
-        ({"delta": np.zeros((4, 4)), "meta": '{"format": 2}'}, "Upgrade"),
+        ({"delta": np.zeros((4, 4)), "meta": '{"format": 3}'}, "Upgrade"),
         ({"delta": np.zeros((2000, 2000))}, "larger than"),
     ],
 )

@@ -85,7 +85,7 @@ def test_the_csv_has_its_columns_every_study_and_every_control(out):
     rows = results(out)
     assert ",".join(rows[0]) == (
         "study,dataset,attack,substitute,victim,defence,norm,eps,seed,fold,condition,metric,"
-        "value,low,high,n"
+        "value,low,high,n,rung"
     )
     studies = {"models", "transfer", "budgets", "interference", "classes", "features", "targeted"}
     assert {row["study"] for row in rows} == studies

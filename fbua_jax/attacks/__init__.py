@@ -15,22 +15,16 @@ from fbua_jax.attacks.gradient_uap import (
     universal,
 )
 from fbua_jax.attacks.noise_enhancement import noe
-from fbua_jax.attacks.registry import (
-    ATTACKS,
-    REVISIONS,
-    VERSION,
-    is_per_image,
-    named,
-    plugin_version,
-)
+from fbua_jax.attacks.registry import ATTACKS, CLEAN, Method, aimed, find, from_file, named
 from fbua_jax.attacks.smooth import smooth_uap
 
 __all__ = [
     "ATTACKS",
+    "CLEAN",
     "CONTROLS",
     "OFFSETS",
-    "REVISIONS",
-    "VERSION",
+    "Method",
+    "aimed",
     "bim",
     "control",
     "cosine_uap",
@@ -41,16 +35,16 @@ __all__ = [
     "discriminative",
     "fff",
     "fgsm",
+    "find",
+    "from_file",
     "gd_uap",
     "initial_state",
-    "is_per_image",
     "mean_gradient",
     "mi_fgsm",
     "named",
     "noe",
     "noise",
     "pgd",
-    "plugin_version",
     "smooth_uap",
     "targeted",
     "universal",

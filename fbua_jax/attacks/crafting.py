@@ -10,15 +10,17 @@ import numpy as np
 from fbua_jax.core.devices import compile_step, replicate
 from fbua_jax.core.resizing import resize
 from fbua_jax.core.threat import Threat
-from fbua_jax.core.types import Attack, Batch, Delta, Models, Progress, members, silent
+from fbua_jax.core.types import Attack, Batch, Delta, Models, Progress, Shape, members, silent
 from fbua_jax.data import Chips, Scenes
 from fbua_jax.errors import require
 from fbua_jax.evaluate.classify import adding, predictor, scores
 from fbua_jax.evaluate.detect import letterbox
-from fbua_jax.settings import Crafting
+from fbua_jax.settings import Crafting, Size, sides
 
 
 class Crafted(NamedTuple):
+    """A universal perturbation, and how its search ended."""
+
     delta: np.ndarray
     steps: int
     moved: bool  # false: the attack failed, and δ is only its starting point
@@ -41,14 +43,15 @@ def craft(
     threat: Threat,
     settings: Crafting | None = None,
     seed: int = 0,
-    side: int | None = None,
+    size: Size | None = None,
     progress: Progress = silent,
 ) -> Crafted:
-    """Craft a δ for the chips as they are, or enlarged to `side`. It ends within `threat`."""
+    """Craft a δ for the chips as they are, or enlarged to `size`. It ends within `threat`."""
     settings, rng = settings or Crafting(), np.random.default_rng(seed)
     if settings.chips is not None:
         chips = chips.take(rng.permutation(len(chips))[: settings.chips])
-    side = side or chips.images.shape[1]
+    size = sides(size or (chips.images.shape[1], chips.images.shape[2]))
+    shape = *size, chips.images.shape[3]
     model = replicate(model)
     predictors = [predictor(member) for member in members(model)]
     clean = scores(predictors, chips.images)
@@ -64,8 +67,14 @@ def craft(
 
     def batch_of(rows: np.ndarray) -> Batch:
         cached = tuple(logits[rows] for logits in clean)
-        own = cached if isinstance(model, tuple) else cached[0]
-        return Batch(resize(chips.images[rows], side), chips.labels[rows], rows >= 0, rows, own)
+        logits = cached if isinstance(model, tuple) else cached[0]
+        return Batch(
+            resize(chips.images[rows % len(chips)], size),
+            chips.labels[rows],
+            rows >= 0,
+            rows,
+            logits,
+        )
 
     def enough(done: int, delta: Delta) -> bool:
         if not attack.goal or done % -(-len(chips) // settings.batch):
@@ -74,7 +83,7 @@ def craft(
 
     batches = map(batch_of, _batches(rng, chips.labels, settings.batch, attack.balance))
     steps = count_steps(attack, settings, len(chips))
-    made = _descend(attack, model, batches, steps, side, threat, seed, progress, enough)
+    made = _run(attack, model, batches, steps, shape, threat, seed, progress, enough)
     return made._replace(fooled=fooled(made.delta), goal=attack.goal)
 
 
@@ -89,10 +98,8 @@ def craft_on_scenes(
 ) -> Crafted:
     """Craft a square δ against a detector. Scenes meet its top left."""
     rng, groups = np.random.default_rng(seed), list(scenes.by_canvas().items())
-    side, shares = (
-        max(max(canvas) for canvas, _ in groups),
-        [len(own) / len(scenes) for _, own in groups],
-    )
+    side = max(max(canvas) for canvas, _ in groups)
+    shares = [len(rows) / len(scenes) for _, rows in groups]
 
     def draw(_: int) -> Batch:
         canvas, alike = groups[rng.choice(len(groups), p=shares)]
@@ -100,22 +107,22 @@ def craft_on_scenes(
 
     batches = map(draw, count())
     steps = count_steps(attack, settings, len(scenes))
-    return _descend(attack, replicate(model), batches, steps, side, threat, seed, progress)
+    return _run(attack, replicate(model), batches, steps, (side, side, 1), threat, seed, progress)
 
 
-def _descend(
+def _run(
     attack: Attack,
     model: Models,
     batches: Iterator[Batch],
     steps: int,
-    side: int,
+    shape: Shape,
     threat: Threat,
     seed: int,
     progress: Progress,
     enough: Callable[[int, Delta], bool] = lambda done, delta: False,
 ) -> Crafted:
     step = compile_step(attack.step)
-    state = attack.init(jax.random.key(seed), (side, side, 1), threat.eps)
+    state = attack.init(jax.random.key(seed), shape, threat.eps)
     first, done, pulled = np.asarray(state.delta), 0, False
     for batch in islice(batches, steps):
         progress(done, steps)
@@ -131,6 +138,7 @@ def _descend(
 
 
 def count_steps(attack: Attack, settings: Crafting, chips: int) -> int:
+    """The most steps that the attack takes on so many chips."""
     return settings.steps or attack.steps or settings.epochs * -(-chips // settings.batch)
 
 

@@ -35,7 +35,7 @@ def predicts_changes(
     shape, reach = sample.images.shape[1:], max(eps, _LEAST_REACH)
     rows = np.resize(sample.first(_CHIPS), _CHIPS)
     # Away from the clean chips, on which a model that rounds is flat whatever it hides.
-    centres = [np.float32(rng.uniform(-reach, reach, shape) / 2) for _ in rows]
+    centres = [(rng.uniform(-reach, reach, shape) / 2).astype(np.float32) for _ in rows]
     slopes = [gradient(row, centre) for row, centre in zip(rows, centres, strict=True)]
     if not all(np.isfinite(slope).all() for slope in slopes):
         return False

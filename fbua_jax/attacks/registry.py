@@ -1,78 +1,176 @@
-"""Attacks by name, built in or the user's own."""
+"""Every attack by name, built in or the user's own. All commands look them up here."""
 
 import hashlib
-import inspect
-from collections.abc import Callable
-from functools import partial
-from importlib import import_module
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+import numpy as np
+import optax
 
+from fbua_jax.attacks.controls import CONTROLS, OFFSETS, noise
 from fbua_jax.attacks.data_free import fff, gd_uap
+from fbua_jax.attacks.ddn import ddn
 from fbua_jax.attacks.deepfool import deepfool_uap
-from fbua_jax.attacks.gradient_uap import cosine_uap, df_uap, universal
+from fbua_jax.attacks.gradient import bim, fgsm, mi_fgsm, pgd
+from fbua_jax.attacks.gradient_uap import cosine_uap, df_uap, discriminative, targeted, universal
+from fbua_jax.attacks.noise_enhancement import noe
+from fbua_jax.attacks.query import query_search
 from fbua_jax.attacks.smooth import smooth_uap
-from fbua_jax.core.plugins import accepts, fingerprint, resolve
+from fbua_jax.attacks.white_box import white_box_search
+from fbua_jax.core.plugins import accepts, resolve
 from fbua_jax.core.threat import Threat
-from fbua_jax.core.types import Attack, Batch, Images, Model
-from fbua_jax.errors import require
+from fbua_jax.core.types import Attack
+from fbua_jax.errors import InputError, require
+from fbua_jax.settings import Crafting, Norm
 
-VERSION = 1  # raise it when the crafting loop, or what attacks share, would give another δ
-REVISIONS = {"smooth_uap": "b"}  # change one when that attack alone would
+type Kind = Literal["clean", "control", "file", "universal", "search", "per_image"]
 
-ATTACKS: dict[str, Callable[[Threat], Attack]] = {
-    "deepfool_uap": deepfool_uap,
-    "df_uap": df_uap,
-    "cosine_uap": cosine_uap,
-    "fff": fff,
-    "gd_uap": gd_uap,
-    "gd_uap_range": partial(gd_uap, prior="range"),
-    "gd_uap_data": partial(gd_uap, prior="data"),
-    "smooth_uap": smooth_uap,
+
+@dataclass(frozen=True)
+class Method:
+    """A way of changing images, with its settings.
+
+    `build(threat, **options)` gives an `Attack` if the kind is `universal`, and a per-image attack
+    if it is `per_image` or `control`. A `search` is run by `build(model, chips, threat, ...)`.
+    """
+
+    name: str
+    kind: Kind
+    build: Any = None
+    options: tuple[tuple[str, Any], ...] = ()
+    crafting: Crafting | None = None  # how long a universal attack runs
+    passes: float = 3  # forward passes for each image (and step), for estimates of time
+    seeded: bool = True  # whether the seed changes its result
+    needs: Literal["nothing", "scores", "model", "gradients"] = "gradients"
+    detectors: bool = True  # whether it can attack them
+    plugin: Callable[..., Any] | None = None  # the user's function
+    delta: np.ndarray | None = field(default=None, compare=False)  # of a file
+    made_on: str = ""  # the substitutes of a file
+
+    @property
+    def is_crafted(self) -> bool:
+        return self.kind in ("universal", "search")
+
+    def with_options(self, **options: Any) -> Method:
+        return replace(self, options=tuple((dict(self.options) | options).items()))
+
+    def built(self, threat: Threat) -> Any:
+        """The attack itself."""
+        if self.plugin or "rate" in dict(self.options):
+            return self.build(threat, **dict(self.options))
+        return _built_once(self.build, threat.norm, self.options)
+
+
+@cache
+def _built_once(build: Callable[..., Any], norm: Norm, options: tuple) -> Any:
+    """Built-in attacks get their budget as an array, so all budgets share one compiled program."""
+    return build(Threat(norm=norm), **dict(options))
+
+
+def _df_uap(threat: Threat, rate: float | None = None) -> Attack:
+    """`rate` is Adam's, as a share of the budget."""
+    return df_uap(threat, None if rate is None else optax.adam(rate * threat.eps))
+
+
+def _in_norm(attack: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda threat, **options: attack(norm=threat.norm, **options)
+
+
+def _in_own_norm(attack: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda threat, **options: attack(**options)
+
+
+CLEAN = Method("none", "clean", seeded=False, passes=0, needs="nothing")
+_CLASSIFIERS: dict[str, Any] = {"detectors": False}
+ATTACKS = {
+    method.name: method
+    for method in (
+        Method("deepfool_uap", "universal", deepfool_uap, passes=60, **_CLASSIFIERS),
+        Method("df_uap", "universal", _df_uap),
+        Method("cosine_uap", "universal", cosine_uap, **_CLASSIFIERS),
+        Method("fff", "universal", fff, passes=0.3),
+        Method("gd_uap", "universal", gd_uap, passes=0.3),
+        Method("gd_uap_range", "universal", partial(gd_uap, prior="range"), **_CLASSIFIERS),
+        Method("gd_uap_data", "universal", partial(gd_uap, prior="data")),
+        Method("smooth_uap", "universal", smooth_uap, **_CLASSIFIERS),
+        Method("query", "search", query_search, needs="scores", **_CLASSIFIERS),
+        Method("white_box", "search", white_box_search, **_CLASSIFIERS),
+        Method("fgsm", "per_image", _in_norm(fgsm), seeded=False),
+        Method("bim", "per_image", _in_norm(bim), passes=30, seeded=False),
+        Method("pgd", "per_image", _in_norm(pgd), passes=30),
+        Method("mi_fgsm", "per_image", _in_norm(mi_fgsm), passes=30, seeded=False),
+        Method("ddn", "per_image", _in_own_norm(ddn), passes=300, seeded=False, **_CLASSIFIERS),
+        Method(
+            "noe",
+            "per_image",
+            _in_own_norm(partial(noe, whole_budget=True)),
+            passes=48,
+            needs="model",
+        ),
+        *[
+            Method(
+                name,
+                "control",
+                _in_own_norm(partial(noise, name)),
+                passes=0,
+                seeded=name not in OFFSETS,
+                needs="nothing",
+            )
+            for name in CONTROLS
+        ],
+    )
 }
 
 
-def named(name: str, threat: Threat) -> Attack:
-    """A plug-in is a function of a `Threat`, or an objective `(model, delta, batch)`."""
-    found = resolve("attack", name, ATTACKS)
-    if accepts(found, 1):
-        attack = found(threat)
-    else:
-        attack = universal(found, threat, random_start=True) if accepts(found, 3) else None
-    require(
-        isinstance(attack, Attack),
-        f"{name} must be a function `(threat) -> Attack` or `(model, delta, batch) -> losses`.",
-    )
-    return attack
+def find(attack: str | Callable[..., Any]) -> Method:
+    """Look up a built-in name, or take a user's function, itself or as `package.module:name`.
 
-
-def is_per_image(name: str) -> bool:
-    """Whether a plug-in is a function `(key, model, batch, eps) -> images`."""
-    found = resolve("attack", name, {})
-    return accepts(found, 4) and not (accepts(found, 1) or accepts(found, 3))
-
-
-def plugin_version(name: str, threat: Threat, model: Model, side: int) -> str:
-    """Changes with the source of a plug-in's module, and with what it computes.
-
-    Only the shapes of the model's variables are used.
+    Its signature says what a function is: `(threat) -> Attack`, an objective
+    `(model, delta, batch) -> losses`, or a per-image attack `(key, model, batch, eps) -> images`.
     """
-    attack = resolve("attack", name, {}) if is_per_image(name) else named(name, threat)
+    name = attack if isinstance(attack, str) else getattr(attack, "__name__", "attack")
+    found = resolve("attack", attack, ATTACKS) if isinstance(attack, str) else attack
+    if isinstance(found, Method):
+        return found
+    if accepts(found, 1) and isinstance(found(Threat()), Attack):
+        return Method(name, "universal", found, plugin=found)
+    if accepts(found, 3):
+        return Method(name, "universal", partial(universal, found, random_start=True), plugin=found)
+    if accepts(found, 4):
+        return Method(name, "per_image", lambda threat: found, plugin=found)
+    raise InputError(
+        f"{name} must be a function `(threat) -> Attack`, `(model, delta, batch) -> losses` or "
+        "`(key, model, batch, eps) -> images`."
+    )
 
-    def first_step(key: PRNGKeyArray, model: Model, images: Images) -> Any:
-        rows, output = jnp.arange(len(images)), model(images)
-        batch = Batch(images, rows, rows >= 0, rows, output.logits)
-        if output.boxes is not None:
-            boxes, extent = jnp.ones((len(images), 1, 5)), jnp.full((len(images), 2), side)
-            batch = Batch(images, boxes, rows >= 0, rows, extent=extent)
-        if not isinstance(attack, Attack):
-            return attack(key, model, batch, threat.eps)
-        return attack.step(attack.init(key, images.shape[1:]), model, batch)
 
-    computed = fingerprint(first_step, jax.random.key(0), model, jnp.zeros((2, side, side, 1)))
-    source = inspect.getsource(import_module(name.partition(":")[0]))
-    limits = attack[2:] if isinstance(attack, Attack) else ()
-    return hashlib.sha256(repr((VERSION, computed, source, limits)).encode()).hexdigest()
+def named(name: str, threat: Threat) -> Attack:
+    """Build the universal attack of that name."""
+    method = find(name)
+    require(method.kind == "universal", f"{name} is not a universal attack.")
+    return method.build(threat)
+
+
+def aimed(target: int | None = None, move: Sequence[int] = ()) -> Method:
+    """The universal attack that sends chips to `target`, or fools only the classes in `move`."""
+    if move:
+        method = Method("discriminative", "universal", discriminative)
+        return method.with_options(move=tuple(move), target=target)
+    return Method("targeted", "universal", targeted).with_options(target=target)
+
+
+def from_file(name: str, delta: np.ndarray, made_on: str = "") -> Method:
+    """A perturbation that is already made."""
+    options = (("content", hashlib.sha256(delta.tobytes()).hexdigest()),)
+    return Method(
+        name,
+        "file",
+        options=options,
+        passes=0,
+        seeded=False,
+        needs="nothing",
+        delta=delta,
+        made_on=made_on,
+    )

@@ -19,7 +19,9 @@ _BLOCK_VALUES = 2**22  # of the changed images held at once
 _USUAL_MARGIN = 4.5  # scores are scaled to this, so that no model's softmax is saturated or flat
 _NAN = "A model gave NaN as a class score."
 
-_layout, _is_eight_bit, _whole_levels = map(jax.jit, (layout, is_eight_bit, whole_levels))
+_layout = jax.jit(layout)
+_is_eight_bit = jax.jit(is_eight_bit)
+_whole_levels = jax.jit(whole_levels)
 
 
 class Sample(NamedTuple):

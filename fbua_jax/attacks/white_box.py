@@ -28,8 +28,6 @@ from fbua_jax.data import Chips
 from fbua_jax.evaluate.classify import predictor
 from fbua_jax.settings import Effort
 
-VERSION = 3
-
 
 class _Round(NamedTuple):
     runs: int  # the best so many go on

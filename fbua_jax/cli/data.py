@@ -2,82 +2,48 @@
 
 import json
 import sys
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import tyro
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
+from fbua_jax.cli.options import Data
+from fbua_jax.data import Chips, Dataset, contact_sheet, read, read_scenes, scene_sheet
+from fbua_jax.data.detection import holds_scenes
+from fbua_jax.data.files import root_of
+from fbua_jax.data.pixels import show_channels
 from fbua_jax.errors import InputError, require
-from fbua_jax.settings import Condition, Filter, Unlabelled, given
-
-if TYPE_CHECKING:
-    from fbua_jax.data import Dataset
-
-Sides = Annotated[tuple[int, ...] | None, tyro.conf.arg(metavar="H [W]")]
+from fbua_jax.settings import given
 
 
-@dataclass(frozen=True)
-class Data:
-    """Show what a folder of images holds: counts, brightness, files left out and duplicates."""
-
-    path: tyro.conf.Positional[str]
-    """Class folders, a release of MSTAR, an .npz file, labelled scenes, or tfds:NAME."""
-    json: tyro.conf.FlagCreatePairsOff[bool] = False
-    """Print JSON instead of a table."""
-    crop: Sides = None
-    """Keep the centre of each chip: a side, or a height and a width. By default 88."""
-    resize: Sides = None
-    """Instead, resample each whole chip to this size."""
-    pad: Sides = None
-    """Instead, centre each chip on black of this size."""
-    filter: Filter = "bilinear"
-    """Pillow's filter, for --resize."""
-    channels: int | None = None
-    """1 for grey or luminance, 3 for colour. By default as many as the files hold."""
-    scale: float | None = None
-    """Raw magnitude that maps to white. By default 65535 for 16-bit files, 1 for floats, and a
-    level set chip by chip for raw MSTAR files."""
-    classes: tuple[str, ...] = ()
-    """Classes to read, in order. By default all of them, sorted by name."""
-    condition: Condition = "standard"
-    """Which chips of MSTAR's releases are the test split."""
-    unlabelled: Unlabelled | None = None
-    """Whether a scene with no label file is empty sea, or is skipped. By default it is empty, but
-    if most scenes of a folder have none, you must choose."""
-    sheet: Path | None = None
-    """Write a contact sheet of the first split to this .png file."""
-
-    def run(self) -> None:
-        from fbua_jax.data import read, read_scenes
-        from fbua_jax.data.detection import holds_scenes
-        from fbua_jax.data.files import root_of
-
-        if self.sheet and self.sheet.suffix.lower() != ".png":
-            raise InputError(f"--sheet must be a .png file, such as sheet.png; got {self.sheet}.")
-        root = root_of(self.path)  # which lists its files once for both calls
-        options: dict[str, Any] = {"scale": self.scale, "classes": self.classes or None}
-        fit = given(crop=self.crop, resize=self.resize, pad=self.pad, channels=self.channels)
-        dataset: Dataset[Any]
-        if detection := holds_scenes(root):
-            require(
-                not fit.keys() - {"crop"},
-                f"--resize, --pad and --channels apply to chips, but {self.path} holds scenes.",
-            )
-            dataset = read_scenes(root, unlabelled=self.unlabelled, **options)
-        else:
-            dataset = read(root, filter=self.filter, condition=self.condition, **fit, **options)
-        if self.sheet:
-            _save_sheet(dataset, self.sheet)
-        if self.json:
-            print(json.dumps(_summary(dataset), indent=2))
-        else:
-            _show(_summary(dataset), "boxes" if detection else "chips")
+def run(options: Data) -> None:
+    if options.sheet and options.sheet.suffix.lower() != ".png":
+        raise InputError(f"--sheet must be a .png file, such as sheet.png; got {options.sheet}.")
+    root = root_of(options.path)  # which lists its files once for both calls
+    shared: dict[str, Any] = {"scale": options.scale, "classes": options.classes or None}
+    fit = given(
+        crop=options.crop, resize=options.resize, pad=options.pad, channels=options.channels
+    )
+    dataset: Dataset[Any]
+    if detection := holds_scenes(root):
+        require(
+            not fit.keys() - {"crop"},
+            f"--resize, --pad and --channels apply to chips, but {options.path} holds scenes.",
+        )
+        dataset = read_scenes(root, unlabelled=options.unlabelled, **shared)
+    else:
+        dataset = read(root, filter=options.filter, condition=options.condition, **fit, **shared)
+    if options.sheet:
+        _save_sheet(dataset, options.sheet)
+    if options.json:
+        print(json.dumps(_summary(dataset), indent=2))
+    else:
+        _show(_summary(dataset), "boxes" if detection else "chips")
 
 
 def _summary(dataset: Dataset) -> dict[str, Any]:
-    from fbua_jax.data import Chips
-
     first = next(iter(dataset.splits.values()))
     splits = {}
     for split, chips in dataset.splits.items():
@@ -103,12 +69,6 @@ def _summary(dataset: Dataset) -> dict[str, Any]:
 
 
 def _show(summary: dict[str, Any], counted: str) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    from fbua_jax.data.pixels import show_channels
-
     table = Table(box=box.SIMPLE, show_footer=True)
     table.add_column("class", "total", overflow="fold")
     for name, split in summary["splits"].items():
@@ -141,8 +101,6 @@ def _show(summary: dict[str, Any], counted: str) -> None:
 
 
 def _save_sheet(dataset: Dataset, file: Path) -> None:
-    from fbua_jax.data import Chips, contact_sheet, scene_sheet
-
     images = next(iter(dataset.splits.values()))
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -114,11 +114,16 @@ class Mode:
 
 
 class Cache(NamedTuple):
-    """Collections that were computed from a model's variables, and the very arrays that they were
-    computed from."""
+    """Something that holds for a model's variables, and the very arrays that it holds for."""
 
-    collections: dict
+    content: Any
     sources: list
+
+    def valid_for(self, variables: Any) -> Any:
+        """The content, or None if these are other variables."""
+        leaves = jax.tree.leaves(variables)
+        same = len(leaves) == len(self.sources) and all(map(is_, leaves, self.sources, strict=True))
+        return self.content if same else None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -135,6 +140,7 @@ class Model:
     classes: tuple[str, ...] = ()
     micro_batch: int = 256  # images run at once
     cache: Cache | None = field(default=None, repr=False, compare=False)
+    origin: Cache | None = field(default=None, repr=False, compare=False)  # before `freeze`
 
     def __call__(self, images: Images) -> Output:
         cached = self.cached
@@ -143,11 +149,13 @@ class Model:
     @property
     def cached(self) -> dict | None:
         """The cached collections, unless the variables have changed since."""
-        if self.cache is None:
-            return None
-        leaves, sources = jax.tree.leaves(self.variables), self.cache.sources
-        same = len(leaves) == len(sources) and all(map(is_, leaves, sources, strict=True))
-        return self.cache.collections if same else None
+        return self.cache and self.cache.valid_for(self.variables)
+
+    @property
+    def unfrozen(self) -> Model:
+        """The model that this one was frozen from, unless the variables have changed since."""
+        origin = self.origin and self.origin.valid_for(self.variables)
+        return replace(origin, classes=self.classes) if origin else self
 
     def with_cache(self, collections: dict | None) -> Self:
         """The same model, which passes `collections` to `apply` along with its variables."""

@@ -29,17 +29,18 @@ def class_folder(name: str) -> str:
     return name
 
 
-def encode_chips(chips: Chips) -> Iterator[tuple[str, bytes]]:
+def encode_chips(chips: Chips, scale: float | None = None) -> Iterator[tuple[str, bytes]]:
     """Yield each chip's path, `test/<class>/<name>`, and its file's content, in order.
 
-    A chip of 8-bit levels in 1 or 3 channels becomes a PNG, and any other a float32 TIFF.
+    A chip of 8-bit levels in 1 or 3 channels becomes a PNG, and any other a float32 TIFF, in
+    which white is `scale`.
     """
     taken: set[str] = set()
     for row, (image, label) in enumerate(zip(chips.images, chips.labels, strict=True)):
         path = f"test/{class_folder(chips.classes[label])}/{_stem(chips.ids[row])}"
         path += f"~{row}" * (path.casefold() in taken)  # no stem holds a tilde
         taken.add(path.casefold())
-        suffix, content = _encode(image)
+        suffix, content = _encode(image, scale or 1)
         yield path + suffix, content
 
 
@@ -49,7 +50,7 @@ def _stem(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", stem)[-MAX_STEM:].lstrip(".") or "chip"
 
 
-def _encode(image: np.ndarray) -> tuple[str, bytes]:
+def _encode(image: np.ndarray, scale: float) -> tuple[str, bytes]:
     levels, stream = compact(image), io.BytesIO()
     channels = image.shape[2]
     if levels.dtype == np.uint8 and channels in (1, 3):
@@ -57,6 +58,7 @@ def _encode(image: np.ndarray) -> tuple[str, bytes]:
         return ".png", stream.getvalue()
     import tifffile
 
+    image = image * np.float32(scale)
     values, planes = (image[..., 0], None) if channels == 1 else (image, "contig")
     tifffile.imwrite(stream, values, photometric="minisblack", planarconfig=planes, metadata=None)
     return ".tif", stream.getvalue()

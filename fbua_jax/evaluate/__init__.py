@@ -1,31 +1,6 @@
 """Running models over images, and measuring their answers."""
 
-from fbua_jax.evaluate.classify import (
-    VERSION,
-    ByRow,
-    Change,
-    Predictor,
-    adding,
-    attacking,
-    call_size,
-    logits_of,
-    over_rows,
-    predictor,
-    runner,
-    scores,
-)
+from fbua_jax.evaluate.classify import adding, predictor, scores
+from fbua_jax.evaluate.loop import attacking, call_size, runner
 
-__all__ = [
-    "VERSION",
-    "ByRow",
-    "Change",
-    "Predictor",
-    "adding",
-    "attacking",
-    "call_size",
-    "logits_of",
-    "over_rows",
-    "predictor",
-    "runner",
-    "scores",
-]
+__all__ = ["adding", "attacking", "call_size", "predictor", "runner", "scores"]

@@ -9,28 +9,25 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from fbua_jax import evaluate
 from fbua_jax.core import boxes
-from fbua_jax.core.threat import at_rms
+from fbua_jax.core.threat import Threat, at_rms
 from fbua_jax.core.types import Batch, Images, Model, Output, PerImage, Progress, silent
 from fbua_jax.data import Scenes
 from fbua_jax.errors import require
-from fbua_jax.evaluate.classify import runner
+from fbua_jax.evaluate import loop
+from fbua_jax.evaluate.loop import ByRow, Change, runner
 
-Change = Callable[[Batch], np.ndarray]  # returns the batch's new images
-
-VERSION = 1  # raise it when the same detector and attack would be measured differently
 _BLOCK = 64  # scenes held at once
 
 
 def letterbox(scenes: Scenes, rows: Sequence[int] | np.ndarray, canvas: tuple[int, int]) -> Batch:
-    """Each scene at the top left of a black canvas."""
+    """Put each scene at the top left of a black canvas."""
     images = np.zeros((len(rows), *canvas, 1), np.float32)
     labels = scenes.no_boxes(len(rows))
     chosen = [scenes.items[row] for row in rows]
-    for image, own, scene in zip(images, labels, chosen, strict=True):
+    for image, truth, scene in zip(images, labels, chosen, strict=True):
         image[: scene.image.shape[0], : scene.image.shape[1], 0] = scene.image
-        own[: len(scene.boxes)] = scene.boxes
+        truth[: len(scene.boxes)] = scene.boxes
     extent = np.array([scene.image.shape for scene in chosen], np.int32)
     return Batch(images, labels, ids=np.array([scene.key for scene in chosen]), extent=extent)
 
@@ -56,7 +53,10 @@ def _detections(limit: int) -> Callable[[Model, Batch], Array]:
 
 
 def detect(model: Model, scenes: Scenes, progress: Progress = silent) -> np.ndarray:
-    """[scenes, most_detections, 6]: corners, class and score, best first. Unused rows score 0."""
+    """Detect ships in each scene.
+
+    Returns [scenes, most_detections, 6]: corners, class and score, best first. Unused rows score 0.
+    """
     run = runner(_detections(scenes.most_detections), model)
     found = np.zeros((len(scenes), scenes.most_detections, 6), np.float32)
     for rows, batch in _blocks(scenes, progress):
@@ -65,6 +65,7 @@ def detect(model: Model, scenes: Scenes, progress: Progress = silent) -> np.ndar
 
 
 def changed(scenes: Scenes, change: Change, progress: Progress = silent) -> Scenes:
+    """Apply a change to every scene."""
     items = list(scenes.items)
     for rows, batch in _blocks(scenes, progress):
         for row, image, (height, width) in zip(rows, change(batch), batch.extent, strict=True):
@@ -72,19 +73,14 @@ def changed(scenes: Scenes, change: Change, progress: Progress = silent) -> Scen
     return replace(scenes, items=tuple(items))
 
 
-def attacking(attack: PerImage, model: Model, eps: float, seed: int = 0) -> Change:
-    """Attack, and scale each change so that its root mean square is `eps` after clipping."""
-    own = evaluate.attacking(attack, jax.random.key(seed), eps)
-    return runner(Partial(_at_rms, own, eps), model)
+def attacking(attack: PerImage, model: Model, threat: Threat, seed: int = 0) -> Change:
+    """Attack, and scale each change so that its root mean square is the budget, once clipped."""
+    bound = loop.attacking(attack, jax.random.key(seed), threat.eps)
+    return runner(Partial(_at_rms, bound, threat.eps), model)
 
 
-def _at_rms(attack: evaluate.ByRow, eps: float, model: Model, batch: Batch) -> Images:
-    images = attack(model, batch)
-    require(
-        images.shape == batch.images.shape,
-        f"A per-image attack must return images of shape {batch.images.shape}; got {images.shape}.",
-    )
-    return at_rms(images - batch.images, batch, eps)
+def _at_rms(attack: ByRow, eps: float, model: Model, batch: Batch) -> Images:
+    return at_rms(attack(model, batch) - batch.images, batch, eps)
 
 
 def adding(delta: np.ndarray) -> Change:

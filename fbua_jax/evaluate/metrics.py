@@ -1,6 +1,6 @@
 """Rates with their intervals, and counts by class."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -18,7 +18,11 @@ class Rate(NamedTuple):
     n: int
 
 
+type Rates = dict[tuple[str, str], Rate]  # by metric and condition
+
+
 def wilson(value: float, n: int) -> Rate:
+    """Give a share of `n` its 95% interval."""
     shrink = 1 + _Z**2 / n
     centre = (value + _Z**2 / (2 * n)) / shrink
     half = _Z * (value * (1 - value) / n + _Z**2 / (4 * n**2)) ** 0.5 / shrink
@@ -26,7 +30,7 @@ def wilson(value: float, n: int) -> Rate:
 
 
 def rate(hits: np.ndarray) -> Rate | None:
-    """An empty set has no rate."""
+    """The share of true values. An empty set has no rate."""
     return wilson(float(hits.mean()), len(hits)) if len(hits) else None
 
 
@@ -42,10 +46,47 @@ def mean_rate(rates: Iterable[Rate | None]) -> Rate | None:
     return wilson(float(np.mean([r.value for r in known])), min(r.n for r in known))
 
 
+def paired_difference(first: np.ndarray, second: np.ndarray) -> Rate:
+    """The share of hits in `first` minus that in `second`, on the same images.
+
+    The interval is that of Agresti and Min, Simple improved confidence intervals for comparing
+    matched proportions, 2005, which has a width even where the two always agree.
+    """
+    gained, lost, n = (first & ~second).sum() + 0.5, (second & ~first).sum() + 0.5, len(first) + 2
+    centre, half = (gained - lost) / n, _Z * (gained + lost - (gained - lost) ** 2 / n) ** 0.5 / n
+    value = float(first.mean() - second.mean())
+    return Rate(value, float(max(centre - half, -1)), float(min(centre + half, 1)), len(first))
+
+
+def aimed_rates(
+    labels: np.ndarray,
+    answers: np.ndarray,
+    classes: Sequence[str],
+    target: int | None = None,
+    move: Sequence[int] = (),
+) -> Rates:
+    """Count how far an attack met its aim, from the answers on chips that were right when clean."""
+    fooled, aimed_at = answers != labels, np.isin(labels, move or labels)
+    hits = {}
+    if target is not None:
+        hits["success", f"target {classes[target]}"] = (
+            answers[aimed_at & (labels != target)] == target
+        )
+    if move:
+        hits["fooling", "classes to move"] = fooled[aimed_at]
+        hits["fooling", "classes to keep"] = fooled[~aimed_at]
+    return known_rates(hits or {("fooling", ""): fooled})
+
+
+def known_rates(hits: Mapping[tuple[str, str], np.ndarray]) -> Rates:
+    """The rate of each set of hits that is not empty."""
+    return {key: found for key, counted in hits.items() if (found := rate(counted))}
+
+
 def margins(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The label's score minus its best rival's: negative where the answer is wrong."""
-    own = np.arange(logits.shape[1]) == labels[:, None]
-    return logits[own] - np.where(own, -np.inf, logits).max(1)
+    is_label = np.arange(logits.shape[1]) == labels[:, None]
+    return logits[is_label] - np.where(is_label, -np.inf, logits).max(1)
 
 
 def transfers(labels: np.ndarray, predictions: np.ndarray, classes: int) -> np.ndarray:
@@ -70,3 +111,13 @@ def balanced_subset(labels: np.ndarray, eligible: np.ndarray, per_class: int) ->
         count = min(per_class, len(rows))
         picked.append(rows[np.arange(count) * len(rows) // max(count, 1)])
     return np.concatenate(picked)
+
+
+def balanced_sample(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Rows of `count` random images, from the classes in turn for as long as each has any."""
+    shuffled = np.random.default_rng(seed).permutation(len(labels))
+    turn = np.empty(len(labels), int)
+    for label in np.unique(labels):
+        of_class = labels[shuffled] == label
+        turn[of_class] = np.arange(of_class.sum())
+    return np.sort(shuffled[np.argsort(turn, kind="stable")[:count]])

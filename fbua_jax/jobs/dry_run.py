@@ -3,29 +3,22 @@
 import time
 from collections.abc import Iterable
 from functools import cache
+from itertools import chain
 
 import jax
 import numpy as np
 
 from fbua_jax import evaluate, models
-from fbua_jax.core.devices import is_leader
-from fbua_jax.jobs.runner import clock, in_order, run_jobs
+from fbua_jax.jobs.runner import clock, stages
 from fbua_jax.jobs.store import Job, Store
-
-
-def run_or_list(jobs: list[Job], store: Store, dry_run: bool, side_by_side: bool) -> bool:
-    """Whether this process has results to write."""
-    if dry_run:
-        print(describe(jobs, store))
-    else:
-        run_jobs(jobs, store, side_by_side)
-    return not dry_run and is_leader()
+from fbua_jax.settings import sides
 
 
 def describe(jobs: Iterable[Job], store: Store) -> str:
+    """List the jobs, each as done or with the time that it would take."""
     pass_time = cache(_seconds_per_pass)
     lines, left = [], []
-    for job in in_order(jobs):
+    for job in chain(*stages(jobs)):
         if not (done := store.is_done(job)):
             left.append(sum(pass_time(network) * count for network, count in job.passes.items()))
         state = "done" if done else f"to do {clock(left[-1])}"
@@ -43,7 +36,7 @@ def _seconds_per_pass(network: models.Network) -> float:
     blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), network.shapes())
     model = models.freeze(network.bind(blank, ()))
     predict = evaluate.predictor(model)
-    images = np.asarray(network.blank(evaluate.call_size(model, network.size, network.size)))
+    images = np.asarray(network.blank(evaluate.call_size(model, *sides(network.size))))
     predict(images)
     began = time.perf_counter()
     predict(images)

@@ -1,8 +1,9 @@
 """Putting a run's files in `--out` without touching anything of the user's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -10,15 +11,15 @@ from fbua_jax.core.devices import is_leader
 from fbua_jax.core.files import files_under, read_json, write_file, write_json
 from fbua_jax.errors import InputError, require, require_readable_format
 from fbua_jax.models.saved import CARD, read_card
-from fbua_jax.report import page, terminal
+from fbua_jax.report import page
 from fbua_jax.report.blocks import Report
 from fbua_jax.report.results import Row, to_csv
 
 FORMAT = 1
 STUDY_FILES = "results.csv", "predictions.npz", "report.html"
-STATE_DICT = "model.safetensors"
-# These describe one model, and mislead beside another.
-OF_A_HARDENING = STATE_DICT, "report.html", "figures/", "tables/"
+EXPORTS = "model.safetensors", "model.onnx"
+OF_A_REPORT = "report.html", "summary.json", "figures/", "tables/", "images/"
+OF_A_MODEL = "weights-", CARD, *EXPORTS
 _LIST = ".fbua.json"
 
 
@@ -55,22 +56,21 @@ def publish(out: Path, files: Mapping[str, bytes | str], sweep: tuple[str, ...] 
         write_json(out / _LIST, {"format": FORMAT, "files": sorted(ours - stale)})
 
 
-def publish_report(
-    out: Path,
-    report: Report,
-    rows: Iterable[Row],
-    files: Mapping[str, bytes | str],
-    sweep: tuple[str, ...] = (),
-) -> None:
-    """Write a study's files, and show the head of its report."""
-    every = {"results.csv": to_csv(rows), **files, **page.render(report)}
-    publish(out, every, ("figures/", "tables/", *sweep))
-    terminal.show(report)
-    print(f"Report: {out / 'report.html'}")
+class Results(NamedTuple):
+    """All that a study or an audit writes."""
+
+    report: Report
+    rows: Sequence[Row]
+    files: Mapping[str, bytes | str]
+    sweep: tuple[str, ...] = ()  # further prefixes under which an earlier run's files are stale
+
+    def save(self, out: Path) -> None:
+        every = {"results.csv": to_csv(self.rows), **self.files, **page.render(self.report)}
+        publish(out, every, (*OF_A_REPORT, *self.sweep))
 
 
 def model_files(folder: Path) -> dict[str, bytes | str]:
-    """The card comes after its weights, so a folder is a whole model at every moment."""
+    """Read a saved model's files, the card last, so that a copy is whole at every moment."""
     paths = [*files_under(folder / read_card(folder).weights), folder / CARD]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 

@@ -11,15 +11,14 @@ from queue import SimpleQueue
 import jax
 from rich import progress as bars
 
-from fbua_jax.core.devices import is_leader
+from fbua_jax.core.devices import is_leader, mesh, on_cpu
 from fbua_jax.jobs.store import Job, Store
 from fbua_jax.report import terminal
 
 _KINDS = (
     "simulate",
-    "copy",
+    "open",
     "train",
-    "harden",
     "test",
     "measure",
     "choose",
@@ -27,38 +26,38 @@ _KINDS = (
     "attack",
     "tune",
     "score",
-    "probe",
 )
 _LOG_SECONDS = 30
+_WORTH_A_LINE = 1  # seconds
 _MAX_SIDE_BY_SIDE = 4  # bounds memory: each job holds a model in training
 
 
-def in_order(jobs: Iterable[Job]) -> list[Job]:
-    """The jobs and all that they need, each once, kind by kind."""
-    found: dict[Job, None] = {}
+def stages(jobs: Iterable[Job]) -> list[list[Job]]:
+    """Group the jobs and all that they need, so that each needs only those of earlier groups."""
+    ranks: dict[Job, tuple[int, int]] = {}
 
-    def visit(job: Job) -> None:
-        if job not in found:
-            for need in job.needs:
-                visit(need)
-            found[job] = None
+    def rank(job: Job) -> tuple[int, int]:
+        if job not in ranks:
+            after_needs = [(kind, depth + 1) for kind, depth in map(rank, job.needs)]
+            ranks[job] = max([(_KINDS.index(job.kind), 0), *after_needs])
+        return ranks[job]
+
+    def stage(job: Job) -> tuple:
+        return rank(job), job.kind, job.one_device
 
     for job in jobs:
-        visit(job)
-    return sorted(found, key=_stage)
-
-
-def _stage(job: Job) -> tuple[int, bool]:
-    return _KINDS.index(job.kind), job.solitary
+        rank(job)
+    return [list(group) for _, group in groupby(sorted(ranks, key=stage), stage)]
 
 
 def _length(job: Job) -> float:
-    """A rough guess. A network of many layers is slow both to compile and to run."""
-    return sum(count * len(jax.tree.leaves(own.shapes())) for own, count in job.passes.items())
+    """Guess how long a job takes. A network of many layers is slow both to compile and to run."""
+    return sum(count * len(jax.tree.leaves(net.shapes())) for net, count in job.passes.items())
 
 
-def run_jobs(jobs: Iterable[Job], store: Store, side_by_side: bool = False) -> None:
-    """Do what is not done. With `side_by_side`, each solitary job gets one device to itself."""
+def run_jobs(jobs: Iterable[Job], store: Store) -> None:
+    """Do the jobs that are not done. On a CPU, those that want one device run side by side."""
+    side_by_side = on_cpu() and jax.process_count() == 1 and mesh().size > 1
     console = terminal.console(stderr=True)
     console.quiet = not is_leader()
     columns = (
@@ -75,9 +74,9 @@ def run_jobs(jobs: Iterable[Job], store: Store, side_by_side: bool = False) -> N
         refresh_per_second=2,
         disable=not console.is_terminal,
     ) as display:
-        for (_, solitary), stage in groupby(in_order(jobs), _stage):
+        for stage in stages(jobs):
             if pending := [job for job in stage if not store.is_done(job)]:
-                devices = jax.local_devices() if side_by_side and solitary else []
+                devices = jax.local_devices() if side_by_side and stage[0].one_device else []
                 _Stage(pending, store, display).run(devices[:_MAX_SIDE_BY_SIDE])
 
 
@@ -134,10 +133,12 @@ class _Stage:
                 self._log(f"{job.label} is at {done / steps:.0%}")
 
         progress(0, 1)
+        began = time.perf_counter()
         self.store.run(job, progress)
         self.shares[job] = 1
         self.display.remove_task(bar)
-        self._log(f"finished {job.label}")
+        if time.perf_counter() - began >= _WORTH_A_LINE:
+            self._log(f"finished {job.label}")
 
     def _log(self, news: str) -> None:
         """Where there is no terminal to draw bars in."""

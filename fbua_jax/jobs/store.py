@@ -1,15 +1,16 @@
 """Finished jobs on disk, each under a hash of everything that it depends on."""
 
-import hashlib
-import json
 import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 from filelock import FileLock, Timeout
 
 from fbua_jax.core.devices import is_leader, leaders_answer
@@ -24,9 +25,10 @@ from fbua_jax.core.files import (
 )
 from fbua_jax.core.types import Progress, silent
 from fbua_jax.errors import require_readable_format
+from fbua_jax.jobs.keys import Algorithm, key
 
 FORMAT = 1
-Arrays = dict[str, Any]
+type Arrays = dict[str, Any]
 _RECEIPT = "job.json"
 _ARRAYS = "arrays.npz"
 SCRATCH = "scratch"  # in a job's folder: survives a kill, and is removed when the job ends
@@ -34,20 +36,29 @@ SCRATCH = "scratch"  # in a job's folder: survives a kill, and is removed when t
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """`make(folder, progress)` fills a folder from `settings` and the folders of `needs`."""
+    """A piece of work: `make` fills a folder from `settings` and the folders of `needs`."""
 
     kind: str
     label: str
     settings: dict[str, Any]
     make: Callable[[Path, Progress], None]
-    needs: tuple["Job", ...] = ()
+    algorithms: tuple[Algorithm, ...] = ()  # the code that its result depends on
+    needs: tuple[Job, ...] = ()
     passes: Mapping[Any, float] = field(default_factory=dict)  # forward passes, by network
-    solitary: bool = False  # on a CPU, it runs best on one core, beside other such jobs
+    one_device: bool = False  # on a CPU, it runs best on one core, beside other such jobs
 
 
 def saving(compute: Callable[[Progress], Arrays]) -> Callable[[Path, Progress], None]:
     """The `make` of a job whose result is arrays. `Store.arrays` reads them back."""
     return lambda folder, progress: write_file(folder / _ARRAYS, npz(**compute(progress)))
+
+
+@cache
+def environment() -> dict[str, Any]:
+    """What computes the results: the backend, and the versions of the libraries."""
+    libraries = "fbua-jax", "jax", "jaxlib", "flax", "optax", "numpy", "onnxruntime"
+    versions = {name: version(name) for name in libraries}
+    return {"backend": jax.default_backend(), "libraries": versions}
 
 
 def _lock(file: Path, progress: Progress) -> AbstractContextManager:
@@ -65,12 +76,19 @@ class _Finished(NamedTuple):
 
 
 class Store:
+    """A folder of finished jobs. Running a job that it holds costs nothing."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self._finished: dict[Job, _Finished] = {}
 
     def arrays(self, job: Job) -> Arrays:
         return read_npz(self.run(job) / _ARRAYS)
+
+    def digest(self, job: Job) -> str:
+        """A hash of what the job made."""
+        self.run(job)
+        return self._finished[job].digest
 
     def is_done(self, job: Job) -> bool:
         if job not in self._finished and all(map(self.is_done, job.needs)):
@@ -108,6 +126,7 @@ class Store:
                 "label": job.label,
                 "digest": digest(*made),
                 "seconds": round(time.perf_counter() - began, 2),
+                **environment(),
             }
             write_json(partial / _RECEIPT, receipt)
             shutil.rmtree(place, ignore_errors=True)  # it has no receipt, so it is not whole
@@ -116,5 +135,4 @@ class Store:
 
     def _place(self, job: Job) -> Path:
         inputs = [self._finished[need].digest for need in job.needs]
-        text = json.dumps([job.settings, inputs], sort_keys=True, default=asdict)
-        return self.root / job.kind / hashlib.sha256(text.encode()).hexdigest()[:24]
+        return self.root / job.kind / key(job.settings, job.algorithms, inputs)

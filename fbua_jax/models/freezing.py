@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from fbua_jax.core.types import Mode, Model
+from fbua_jax.core.types import Cache, Mode, Model
 from fbua_jax.models.layers import FOLDABLE, TRANSFORMED, affine
 from fbua_jax.models.network import Network, network_of
 
@@ -19,11 +19,11 @@ def freeze(model: Model) -> Model:
     """
     network = network_of(model)
     frozen = replace(model, apply=replace(network, frozen=True))
-    if network.prefrozen or model.cached:
-        return frozen
     if not network.frozen:
-        frozen = replace(frozen, variables=_folded(model.variables))
-    if not network.tuned:
+        variables = model.variables if network.prefrozen else _folded(model.variables)
+        origin = Cache(model, jax.tree.leaves(variables))
+        frozen = replace(frozen, variables=variables, origin=origin)
+    if network.prefrozen or model.cached or not network.tuned:
         return frozen
     return frozen.with_cache(_transformed(network_of(frozen), model.micro_batch, frozen.variables))
 

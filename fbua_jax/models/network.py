@@ -185,11 +185,6 @@ def build(
     return network
 
 
-def bare_module(name: str, classes: int) -> Any:
-    """What a built-in or the user's function makes."""
-    return make_plugin(name, classes, BUILT_IN).value
-
-
 def _module(name: str, classes: int, feeding: Feeding, **options: Any) -> nn.Module:
     """A PyTorch module's options are `torch_mean` and `torch_std`, by channel.
 

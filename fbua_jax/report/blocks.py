@@ -29,13 +29,13 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Figure:
+class Plot:
     name: str  # of its files
     caption: str
     draw: Callable[[], Any]  # returns a Matplotlib figure
 
 
-Block = str | Table | Figure
+Block = str | Table | Plot
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Finding(NamedTuple):
     blocks: list[Block]
 
 
-def beside(rate: Rate | None, paper: float | None = None) -> Cell:
-    """A rate in percent, with the published one in brackets."""
+def percent(rate: Rate | None, paper: float | None = None) -> Cell:
+    """Show a rate in percent, with the published one in brackets."""
     if rate is None:
         return Cell("–")
     return Cell(f"{100 * rate.value:.1f}", "" if paper is None else f"({paper:.1f})", rate.value)

@@ -39,6 +39,19 @@ class Curve(NamedTuple):
     dashed: bool = False
 
 
+def change_picture(delta: Any, caption: str) -> Picture:
+    """Show a change at full contrast: red brightens, blue darkens."""
+    reach = float(np.abs(delta).max()) or 1
+    return Picture(delta, -reach, reach, caption, "RdBu_r")
+
+
+def _plane(picture: Picture) -> np.ndarray:
+    """What to draw: colour as it is, and other bands side by side."""
+    if picture.pixels.shape[2] == 3 and picture.colours == "gray":
+        return picture.pixels.clip(0, 1)
+    return np.hstack(np.unstack(picture.pixels, axis=2))
+
+
 def _room(labels: Sequence[str]) -> float:
     return _LETTER * max(len(line) for label in labels for line in label.split("\n"))
 
@@ -91,7 +104,7 @@ def pictures(rows: Mapping[str, Sequence[Picture]]) -> Figure:
             x = left + column * (side + gap)
             axes = figure.add_axes((x / width, bottom / height, side / width, side / height))
             limits: dict[str, Any] = {"vmin": picture.low, "vmax": picture.high}
-            axes.imshow(picture.pixels[..., 0], picture.colours, interpolation="none", **limits)
+            axes.imshow(_plane(picture), picture.colours, interpolation="none", **limits)
             axes.set_title(picture.caption, size=7, pad=3, y=1)
             axes.set_axis_off()
     return figure

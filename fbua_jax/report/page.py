@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 import matplotlib
 
-from fbua_jax.report.blocks import Figure, Report, Table
+from fbua_jax.report.blocks import Plot, Report, Table
 from fbua_jax.report.latex import to_latex
 
 _DPI = 130
@@ -28,7 +28,7 @@ def render(report: Report) -> dict[str, bytes | str]:
     for block in blocks:
         if isinstance(block, Table):
             files[f"tables/{block.name}.tex"] = to_latex(block)
-        elif isinstance(block, Figure):
+        elif isinstance(block, Plot):
             png, pdf, inches = _draw(block)
             files |= {f"figures/{block.name}.png": png, f"figures/{block.name}.pdf": pdf}
             pictures[block.name] = {"data": base64.b64encode(png).decode(), "inches": inches}
@@ -39,7 +39,7 @@ def render(report: Report) -> dict[str, bytes | str]:
     return files
 
 
-def _draw(block: Figure) -> tuple[bytes, bytes, float]:
+def _draw(block: Plot) -> tuple[bytes, bytes, float]:
     png, pdf = io.BytesIO(), io.BytesIO()
     with matplotlib.rc_context(_STYLE):
         figure = block.draw()

@@ -17,8 +17,6 @@ from fbua_jax.simulate.terrain import CLUTTERS, backscatter, illumination, shado
 from fbua_jax.simulate.vehicles import Vehicle
 from fbua_jax.simulate.worlds import World, build_world
 
-VERSION = 2  # part of cache keys: raise it whenever the chips change
-
 # As in a real collection, no vehicle is exactly on its mark.
 HEADING_ERROR = 1.5  # degrees
 CENTRING_ERROR = 0.3  # metres

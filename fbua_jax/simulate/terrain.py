@@ -39,7 +39,7 @@ def shadow(
         ground_ranges[:, None, None] * view.along_ground
         + (CROSS_RANGES - shift[0])[None, :, None] * view.across
     )
-    return blocked(solids, points.reshape(-1, 3), view.to_radar).reshape(SCENE, SCENE)
+    return blocked(solids, jnp.reshape(points, (-1, 3)), view.to_radar).reshape(SCENE, SCENE)
 
 
 def illumination(shadowed: Bool[Array, "scene scene"]) -> Float[Array, "scene scene"]:

@@ -115,7 +115,7 @@ def _fittings(rng: np.random.Generator, parts: Sequence[Part], count: int) -> It
         at = rng.dirichlet(np.ones(3)) @ triangles[face]
         heading = rng.uniform(0, 2 * np.pi)
         facing = normals[face] * (1, 1, 0) + (0.8 * np.cos(heading), 0.8 * np.sin(heading), 0.3)
-        amplitude = typical * parts[owners[face]].shine * rng.lognormal(-0.1, 0.5)
+        amplitude = typical * parts[int(owners[face])].shine * rng.lognormal(-0.1, 0.5)
         # A wave that rattles about before it leaves comes back late and weak.
         delay = rng.exponential(0.9 if gear[face] else 0.5)
         loss = np.exp(-delay / 2.5) * (0.7 if on_top[face] else 1)

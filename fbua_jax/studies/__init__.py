@@ -1,1 +1,1 @@
-"""What users run: lists of small jobs, and what is made of their results."""
+"""The two papers' studies: presets as trials, and the sections of their reports."""

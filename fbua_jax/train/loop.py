@@ -25,7 +25,6 @@ from fbua_jax.train.augment_scenes import scene_batches
 from fbua_jax.train.defences import Defence, defence_from, named_defence
 from fbua_jax.train.steps import DefenceState, TrainState, compile_steps, defended, schedule, start
 
-VERSION = 1  # raise it when the same settings would train other weights
 STEPS_PER_CALL = 16  # starting a call can cost as much as a step
 _RAMP = 0.2  # the share of a hardening over which its budget grows from zero
 

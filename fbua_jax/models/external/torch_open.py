@@ -57,6 +57,12 @@ def open_torch(
     return _external(probed, network, tuple(classes), no_gradient, probed.variables)
 
 
+def exported_module(probed: Probed, variables: Any) -> tuple[torch.nn.Module, dict[str, bytes]]:
+    """A new module that holds these variables, and its state dict as a file."""
+    module = probed.host.export(variables)
+    return module, {"model.safetensors": to_safetensors(module.state_dict())}
+
+
 def _options(probed: Probed) -> tuple[tuple[str, Any], ...]:
     """What `models.load` needs, as it rebuilds the module before it has the weights."""
     return (
@@ -75,10 +81,6 @@ def _external(
     def with_variables(trained: Any) -> External:
         return _external(probed, network, classes, no_gradient, host.weights.snapshot(trained))
 
-    def export() -> tuple[torch.nn.Module, dict[str, bytes]]:
-        module = host.export(variables)
-        return module, {"model.safetensors": to_safetensors(module.state_dict())}
-
     described = probed.feeding, probed.channels, host.reading, weights_digest(model)
     content = probed.code + probed.answers(variables) + repr(described).encode()
     trainable = bool(variables["params"]) and not no_gradient
@@ -90,5 +92,5 @@ def _external(
         random=host.random,
         notes=probed.notes + host.reading.notes(classes),
         with_variables=with_variables if trainable else None,
-        export=export,
+        export=partial(exported_module, probed, variables),
     )

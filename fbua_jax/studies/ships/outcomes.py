@@ -1,22 +1,18 @@
 """Reading finished trials as rates, rows of `results.csv` and cells of tables."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from fbua_jax.evaluate.detection_metrics import summarised
 from fbua_jax.evaluate.metrics import Rate
-from fbua_jax.jobs.store import Arrays
-from fbua_jax.report.blocks import Cell, Finding, beside
-from fbua_jax.report.results import FAILED, Row
-from fbua_jax.studies.crafting import crafted
-from fbua_jax.studies.ships import trials
+from fbua_jax.jobs.trials import Trial
+from fbua_jax.report.blocks import Cell, Finding, percent
+from fbua_jax.report.results import Row
 from fbua_jax.studies.ships.plan import Plan
-from fbua_jax.studies.ships.trials import Trial
 
-Series = Sequence[Trial]  # trials whose figures are averaged: seeds, or folds
+type Series = Sequence[Trial]  # trials whose figures are averaged: seeds, or folds
 
 
 class Study(NamedTuple):
@@ -26,50 +22,36 @@ class Study(NamedTuple):
 
 
 class Outcomes:
+    """The results of a plan."""
+
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.read: dict[Trial, Arrays] = {}
-        self.figures = cache(self._figures)
-
-    def arrays(self, trial: Trial) -> Arrays:
-        if trial not in self.read:
-            self.read[trial] = self.plan.setup.store.arrays(self.plan.score_job(trial))
-        return self.read[trial]
-
-    def _figures(self, trial: Trial) -> trials.Rates:
-        return trials.figures(trial, self.arrays(trial), self.arrays(trial.clean))
-
-    def failed(self, trial: Trial) -> bool:
-        made = [crafted(job, self.plan.setup.store) for job in self.plan.origin(trial)]
-        still = not self.arrays(trial)["rms"].any() or any(not own.meta["moved"] for own in made)
-        return bool(trial.eps) and still
+        self.plan, self.engine, self.arrays = plan, plan.engine, plan.engine.arrays
 
     def title(self, series: Series) -> str:
-        return series[0].title + (" (failed)" if any(map(self.failed, series)) else "")
+        return series[0].title + " (failed)" * any(map(self.engine.failed, series))
 
     def rows(self, study: str, every: Iterable[Series]) -> list[Row]:
-        return [
-            row
-            for trial in dict.fromkeys(trial for series in every for trial in series)
-            for row in trials.rows(study, trial, self.figures(trial), FAILED * self.failed(trial))
-        ]
+        trials = dict.fromkeys(trial for series in every for trial in series)
+        return [row for trial in trials for row in self.engine.rows(study, trial)]
 
     def mean(self, series: Series, metric: str = "ap50", condition: str = "") -> Rate | None:
-        """The interval's ends are averaged too, which is on the safe side."""
-        rates = [rate for trial in series if (rate := self.figures(trial).get((metric, condition)))]
+        """Average a figure, and the ends of its interval too, which is on the safe side."""
+        rates = [
+            rate for trial in series if (rate := self.engine.rates(trial).get((metric, condition)))
+        ]
         if not rates:
             return None
         value, low, high, _ = np.mean(rates, 0).tolist()
         return Rate(value, low, high, min(rate.n for rate in rates))
 
     def ap50(self, series: Series) -> float:
-        """In percent."""
+        """The mean AP50, in percent."""
         return 100 * float(np.mean([self.arrays(trial)["ap50"][0, 0] for trial in series]))
 
     def cell(
         self, series: Series, metric: str = "ap50", condition: str = "", paper: float | None = None
     ) -> Cell:
-        return beside(self.mean(series, metric, condition), paper)
+        return percent(self.mean(series, metric, condition), paper)
 
     def grey_levels(self, series: Series) -> float:
         """The measured root mean square, of 255."""
@@ -79,10 +61,10 @@ class Outcomes:
         values = [self.ap50([trial]) for trial in series]
         return f"{min(values):.1f}–{max(values):.1f}" if len(values) > 1 else ""
 
-    def compare(self, own: Series, other: Series, names: tuple[str, str]) -> str:
+    def compare(self, first: Series, other: Series, names: tuple[str, str]) -> str:
         """A sentence on a difference in AP50, from the same resamplings of the same scenes."""
-        ours, theirs = (np.mean([self.arrays(t)["ap50"][0] for t in s], 0) for s in (own, other))
-        scored = [i for ground in {trial.ground for trial in own} for i in ground.scenes.ids]
+        ours, theirs = (np.mean([self.arrays(t)["ap50"][0] for t in s], 0) for s in (first, other))
+        scored = [i for split in {trial.split for trial in first} for i in split.load().ids]
         # Folds are resampled apart, which would count a scene that two of them hold as two.
         gaps, repeats = 100 * (ours - theirs), len(scored) / len(set(scored))
         gap = summarised(gaps[0] + (gaps - gaps[0]) * repeats**0.5, 0)
@@ -90,7 +72,7 @@ class Outcomes:
             return f"There are no ships on which to compare {names[0]} and {names[1]}."
         verdict = "higher" if gap.low > 0 else "lower" if gap.high < 0 else "not clearly different"
         return (
-            f"AP50 is {verdict} {names[0]} than {names[1]}: {self.ap50(own):.1f} against "
+            f"AP50 is {verdict} {names[0]} than {names[1]}: {self.ap50(first):.1f} against "
             f"{self.ap50(other):.1f} (difference {gap.value:+.1f}, 95% interval {gap.low:+.1f} to "
             f"{gap.high:+.1f})."
         )

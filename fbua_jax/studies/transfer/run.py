@@ -1,59 +1,43 @@
-"""Run the chosen studies and write what they found."""
+"""The jobs of the chosen studies, and what is written from their results."""
 
-import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-import numpy as np
-
-from fbua_jax.core.files import npz
-from fbua_jax.jobs import dry_run, outputs
-from fbua_jax.options import TransferOptions
+from fbua_jax.jobs import predictions
+from fbua_jax.jobs.outputs import Results
+from fbua_jax.jobs.store import Job
 from fbua_jax.report.blocks import Section
-from fbua_jax.studies.crafting import as_files
-from fbua_jax.studies.transfer.outcomes import Outcomes
+from fbua_jax.studies.options import TransferOptions
+from fbua_jax.studies.transfer.outcomes import Outcomes, Study
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.sections import STUDIES
-from fbua_jax.studies.transfer.setup import prepare
 from fbua_jax.studies.transfer.summary import summarise
 
+SUBSET = "subset.txt"
 
-def run(options: TransferOptions, side_by_side: bool = False) -> None:
-    outputs.check_free(options.out, (*outputs.STUDY_FILES, "subset.txt"))
-    plan = Plan(prepare(options))
-    # Every figure rests on the models' accuracy, so that table is always made.
-    studies = {n: s for n, s in STUDIES.items() if n in ("models", *(options.study or STUDIES))}
-    jobs = [job for study in studies.values() for job in study.jobs(plan)]
-    if not dry_run.run_or_list(jobs, plan.setup.store, options.dry_run, side_by_side):
-        return
-    outcomes = Outcomes(plan)
+
+def _chosen(options: TransferOptions) -> dict[str, Study]:
+    """Every figure rests on the models' accuracy, so that table is always among them."""
+    return {n: s for n, s in STUDIES.items() if n in ("models", *(options.study or STUDIES))}
+
+
+def jobs(plan: Plan, options: TransferOptions) -> list[Job]:
+    return [job for study in _chosen(options).values() for job in study.jobs(plan)]
+
+
+def results(plan: Plan, options: TransferOptions) -> Results:
+    """Read the finished jobs as a report, rows and files."""
+    outcomes, studies = Outcomes(plan), _chosen(options)
     findings = {name: study.present(outcomes) for name, study in studies.items()}
     sections = [Section(n, studies[n].title, finding.blocks) for n, finding in findings.items()]
     report = replace(summarise(outcomes, options.preset, "transfer" in studies), sections=sections)
-    rows = [row for finding in findings.values() for row in finding.rows]
-    files = {**_predictions(outcomes), **as_files(plan.crafts(), plan.setup.store)}
-    # An earlier run's subset.txt is stale, unless it is what --subset points to.
-    outputs.publish_report(
-        options.out, report, rows, files, () if options.subset else ("subset.txt",)
+    answers = {predictions.describe(t): outcomes.predictions(t) for t in outcomes.scored}
+    subset = plan.subset.load() if answers else None
+    saved = predictions.of_chips(
+        outcomes.names, plan.data.test.load(), plan.test_answers(), subset, answers
     )
-
-
-def _predictions(outcomes: Outcomes) -> dict[str, bytes | str]:
-    """Every victim's answer on every chip scored, so that any figure can be recomputed."""
-    plan, data = outcomes.plan, outcomes.setup.victim_data
-    test = data.test.load()
-    arrays = {
-        "classes": data.classes,
-        "victims": outcomes.names,
-        "test_ids": test.ids,
-        "test_labels": test.labels,
-        "test_predictions": [plan.clean_predictions(victim, data) for victim in plan.victims],
-    }
-    if not outcomes.read:
-        return {"predictions.npz": npz(**arrays)}
-    arrays |= {
-        "ids": outcomes.chips.ids,
-        "labels": outcomes.chips.labels,
-        "trials": [json.dumps(asdict(trial)) for trial in outcomes.read],
-        "predictions": np.array(list(outcomes.read.values())),
-    }
-    return {"predictions.npz": npz(**arrays), "subset.txt": "\n".join(outcomes.chips.ids) + "\n"}
+    files: dict[str, bytes | str] = {predictions.FILE: saved, **plan.engine.perturbation_files()}
+    if subset:
+        files[SUBSET] = "\n".join(subset.ids) + "\n"
+    rows = [row for finding in findings.values() for row in finding.rows]
+    # An earlier run's subset is stale, unless it is what --subset points to.
+    return Results(report, rows, files, () if options.subset else (SUBSET,))

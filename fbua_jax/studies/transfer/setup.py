@@ -1,129 +1,96 @@
 """From options to the data, models and attacks of one run. Mistakes are caught here, early."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from fbua_jax import attacks
-from fbua_jax.core.plugins import is_plugin
-from fbua_jax.core.threat import Threat
+from fbua_jax.attacks import Method
 from fbua_jax.errors import InputError, require
+from fbua_jax.jobs import arguments
+from fbua_jax.jobs.datasets import Data, open_chips, other_world, simulated_world
+from fbua_jax.jobs.engine import Engine
+from fbua_jax.jobs.models import OpenModel
+from fbua_jax.jobs.opening import on_data, open_model
 from fbua_jax.jobs.store import Store
-from fbua_jax.options import TransferOptions
-from fbua_jax.perturbations import Perturbation
+from fbua_jax.jobs.training import SUBSTITUTE_SEED, VICTIM_SEED, trained_classifier
 from fbua_jax.presets import PRESETS, Preset
-from fbua_jax.settings import Norm
-from fbua_jax.studies import choices, subjects
-from fbua_jax.studies.crafting import has_labels_for
-from fbua_jax.studies.sources import Source, open_source, simulated_world
-from fbua_jax.studies.subjects import Subject
-
-# A victim never starts from the weights that a substitute starts from.
-_SUBSTITUTE_SEED, _VICTIM_SEED = 0, 1
+from fbua_jax.settings import sides
+from fbua_jax.studies.options import TransferOptions
+from fbua_jax.studies.transfer.plan import Plan
 
 
-@dataclass(frozen=True)
-class Setup:
-    preset: Preset  # with the user's choices in place of its own
-    store: Store
-    norm: Norm
-    eps: tuple[float, ...]
-    steps: int | None
-    victim_data: Source
-    substitute_data: Source
-    victims: dict[str, Subject]
-    substitutes: dict[str, Subject]
-    files: dict[str, Perturbation]  # `meta["eps"]` is the budget at which each is scored
-    pinned: tuple[str, ...] | None
-
-    def side_of(self, subject: Subject) -> int:
-        """The size at which perturbations meet this model's images."""
-        return subject.network.size if self.preset.size else subject.network.preprocessing.crop
-
-
-def prepare(options: TransferOptions) -> Setup:
-    eps = choices.budgets(options.eps)
-    preset = _chosen(PRESETS[options.preset], options, eps[0])
-    for name in preset.attacks:
-        attacks.named(name, Threat(eps[0], options.norm))
-    files = choices.files(
-        options.perturbation, eps, options.norm, options.preprocessing.crop, preset.size
+def prepare(options: TransferOptions) -> Plan:
+    """Open what the options name, and put the user's choices in place of the preset's."""
+    eps, preset = arguments.budgets(options.eps), PRESETS[options.preset]
+    methods = {
+        name: replace(method, crafting=replace(preset.crafting_of(name), steps=options.steps))
+        for name, method in arguments.methods(options.attack, preset.attacks).items()
+    }
+    preset = replace(
+        preset,
+        seeds=arguments.seeds(options.seeds) or preset.seeds,
+        sweep_seeds=None if options.seeds else preset.sweep_seeds,
+        budgets=arguments.sweep(options.budgets, preset.budgets, eps[0]),
+        crafting=replace(preset.crafting, steps=options.steps),
     )
     store = Store(options.store or options.out / "store")
-    other_world = f"sim:{0 if simulated_world(options.substitute_data) == 1 else 1}"
-    victim_spec = other_world if options.mstar is None else options.mstar
-    victim_data = open_source(
-        victim_spec,
-        options.preprocessing,
-        store,
-        options.classes,
-        options.validation,
-        options.condition,
-    )
+    spec = other_world(options.substitute_data) if options.mstar is None else options.mstar
+    data = open_chips(spec, options, store)
     validation = options.validation and simulated_world(options.substitute_data) is None
-    substitute_data = open_source(
-        options.substitute_data, options.preprocessing, store, validation=validation
-    )
+    theirs = replace(options, classes=(), condition="standard", validation=validation)
+    substitute_data = open_chips(options.substitute_data, theirs, store, data.preprocessing)
+    shape = data.preprocessing.shape
+    shapes = shape, (*sides(preset.size or data.preprocessing.size), shape[2])
+    files = arguments.files(options.perturbation, eps, options.norm, shapes)
+    arguments.require_distinct("attacks", [*methods, *[file.name for file in files]])
 
-    def cast(names: Sequence[str], source: Source, seed: int, bright: bool) -> dict[str, Subject]:
-        def subject(name: str) -> Subject:
-            if not subjects.is_folder(name):
-                recipe = preset.recipe_of(name, source.simulated, options.epochs, bright)
-                size = preset.size_of(name, options.preprocessing.crop)
-                return subjects.trained(name, source, recipe, size, seed, store)
-            own = subjects.saved(name, options.allow, store)
-            subjects.require_same_pixels(own, options.preprocessing)
+    def opened(names: Sequence[str], data: Data, seed: int, bright: bool) -> tuple[OpenModel, ...]:
+        def train(name: str, data: Data) -> OpenModel:
+            recipe = preset.recipe_of(name, data.simulated, options.epochs, bright)
+            return trained_classifier(name, data, preset, recipe, options, seed, store)
+
+        found = [open_model(n, on_data(n, data), options, train) for n in dict.fromkeys(names)]
+        arguments.require_distinct("models", [model.name for model in found])
+        for model in found:
             require(
-                has_labels_for(own, source),
-                f"{name} has other classes than the simulated chips. Name its data: --mstar for a "
-                "victim, --substitute-data for a substitute.",
+                model.knows_labels,
+                f"{model.name} has other classes than the simulated chips. Name its data: --mstar "
+                "for a victim, --substitute-data for a substitute.",
             )
-            return own
+            model.labels_in(data.classes)  # refuses classes that it lacks
+        return tuple(replace(model, attacked_enlarged=bool(preset.size)) for model in found)
 
-        found = [subject(name) for name in dict.fromkeys(names)]
-        choices.require_distinct("models", [subject.name for subject in found])
-        return {subject.name: subject for subject in found}
-
-    substitutes = cast(preset.substitutes, substitute_data, _SUBSTITUTE_SEED, False)
-    return Setup(
-        replace(preset, focus=_focus(preset, list(substitutes))),
-        store,
+    substitutes = opened(
+        options.substitutes or preset.substitutes, substitute_data, SUBSTITUTE_SEED, False
+    )
+    return Plan(
+        replace(preset, focus=_focus(preset, methods, [model.name for model in substitutes])),
+        Engine(store),
         options.norm,
         eps,
-        options.steps,
-        victim_data,
-        substitute_data,
-        cast(preset.victims, victim_data, _VICTIM_SEED, options.brightness),
-        substitutes,
+        methods,
         files,
-        _pinned(options.subset, victim_data) if options.subset else None,
+        opened(options.victims or preset.victims, data, VICTIM_SEED, options.brightness),
+        substitutes,
+        _pinned(options.subset, data) if options.subset else None,
     )
 
 
-def _chosen(preset: Preset, options: TransferOptions, eps: float) -> Preset:
-    return replace(
-        preset,
-        attacks=choices.attack_names(options.attack, preset.attacks),
-        victims=options.victims or preset.victims,
-        substitutes=options.substitutes or preset.substitutes,
-        seeds=choices.seeds(options.seeds) or preset.seeds,
-        sweep_seeds=None if options.seeds else preset.sweep_seeds,
-        budgets=choices.sweep(options.budgets, preset.budgets, eps),
-    )
-
-
-def _focus(preset: Preset, substitutes: list[str]) -> tuple[tuple[str, str], ...]:
-    """The preset's pairs, as far as this run has them, and the user's own attacks."""
+def _focus(
+    preset: Preset, methods: dict[str, Method], substitutes: list[str]
+) -> tuple[tuple[str, str], ...]:
+    """The preset's pairs, as far as this run has them, and the user's universal attacks."""
+    universal = [name for name, method in methods.items() if method.is_crafted]
     pairs = [
         (attack, substitute if substitute in substitutes else substitutes[0])
         for attack, substitute in preset.focus
-        if attack in preset.attacks
+        if attack in universal
     ]
-    pairs += [(attack, substitutes[0]) for attack in preset.attacks if is_plugin(attack)]
-    return tuple(pairs) or ((preset.attacks[0], substitutes[0]),)
+    pairs += [(attack, substitutes[0]) for attack in universal if methods[attack].plugin]
+    return tuple(pairs or [(attack, substitutes[0]) for attack in universal[:1]])
 
 
-def _pinned(file: Path, data: Source) -> tuple[str, ...]:
+def _pinned(file: Path, data: Data) -> tuple[str, ...]:
     try:
         lines = file.read_text("utf-8-sig").replace("\\", "/").splitlines()
     except UnicodeDecodeError as error:

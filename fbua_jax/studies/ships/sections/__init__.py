@@ -1,6 +1,6 @@
 """The studies that `--study` selects. Each lists its trials, and presents what they found."""
 
-from fbua_jax.options import ShipStudyName
+from fbua_jax.studies.options import ShipStudyName
 from fbua_jax.studies.ships.outcomes import Study
 from fbua_jax.studies.ships.sections import attacks, budgets, defence, generalisation
 

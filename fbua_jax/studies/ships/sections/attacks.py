@@ -6,41 +6,40 @@ import numpy as np
 
 from fbua_jax.attacks import CONTROLS
 from fbua_jax.evaluate.detection_metrics import SIZES, THRESHOLD
+from fbua_jax.jobs.arguments import file_name
+from fbua_jax.jobs.detection import WITHOUT_DUPLICATES, example_rows
+from fbua_jax.jobs.models import OpenModel
 from fbua_jax.report import figures
-from fbua_jax.report.blocks import Block, Figure, Finding, Table
+from fbua_jax.report.blocks import Block, Finding, Plot, Table
 from fbua_jax.report.results import CLEAN
 from fbua_jax.settings import show_eps
-from fbua_jax.studies.choices import file_name
 from fbua_jax.studies.ships import published
 from fbua_jax.studies.ships.outcomes import Outcomes, Series
 from fbua_jax.studies.ships.plan import PAPERS_THREE, Plan
 from fbua_jax.studies.ships.sections.tables import paper_table
-from fbua_jax.studies.ships.trials import WITHOUT_DUPLICATES
-from fbua_jax.studies.subjects import Subject
 
 
-def _lines(plan: Plan, victim: Subject, eps: float) -> list[Series]:
-    setup = plan.setup
-    files = [stem for stem, file in setup.files.items() if file.meta["eps"] == eps]
-    on_test = partial(plan.series, victim, plan.test, eps=eps)
+def _lines(plan: Plan, victim: OpenModel, eps: float) -> list[Series]:
+    files = [file.name for file, budget in plan.files.items() if budget == eps]
+    on_test = partial(plan.series, victim, plan.data.test, eps=eps)
     return [
-        *map(on_test, (CLEAN, *setup.preset.attacks)),
-        *[on_test(name, substitute=s) for s in setup.substitutes for name in setup.preset.attacks],
+        *map(on_test, (CLEAN, *plan.preset.attacks)),
+        *[on_test(name, substitute=s) for s in plan.substitutes for name in plan.preset.attacks],
         *map(on_test, (*files, *CONTROLS)),
     ]
 
 
 def series(plan: Plan) -> list[Series]:
-    return [s for v in plan.setup.victims for eps in plan.setup.eps for s in _lines(plan, v, eps)]
+    return [s for v in plan.victims for eps in plan.eps for s in _lines(plan, v, eps)]
 
 
 def headline(outcomes: Outcomes) -> list[Table]:
-    setup = outcomes.plan.setup
+    plan = outcomes.plan
     return [
         paper_table(
             outcomes,
             file_name("attacks", victim.name, show_eps(eps)),
-            f"{victim.name} on {setup.data.test.size:,} scenes of {setup.data.name}, at a root "
+            f"{victim.name} on {plan.data.test.size:,} scenes of {plan.data.name}, at a root "
             f"mean square of {show_eps(eps)}; figures in %. The last six rows are controls. In "
             "brackets the paper's Table 1, whose budget is not given.",
             "attack",
@@ -49,16 +48,16 @@ def headline(outcomes: Outcomes) -> list[Table]:
                 for s in _lines(outcomes.plan, victim, eps)
             ],
         )
-        for victim in setup.victims
-        for eps in setup.eps
+        for victim in plan.victims
+        for eps in plan.eps
     ]
 
 
 def verdicts(outcomes: Outcomes) -> list[str]:
     plan = outcomes.plan
-    under = partial(plan.series, plan.setup.victims[0], plan.test)
+    under = partial(plan.series, plan.victims[0], plan.data.test)
     rivals = {"fgsm": "under FGSM", "gaussian": "under unselected noise"}
-    run = {*plan.setup.preset.attacks, *CONTROLS}
+    run = {*plan.preset.attacks, *CONTROLS}
     return [
         outcomes.compare(under("noe"), under(rival), ("under NOE", f"{name} of equal RMS"))
         for rival, name in rivals.items()
@@ -68,18 +67,18 @@ def verdicts(outcomes: Outcomes) -> list[str]:
 
 def present(outcomes: Outcomes) -> Finding:
     plan = outcomes.plan
-    lines = _lines(plan, plan.setup.victims[0], plan.setup.eps[0])
+    lines = _lines(plan, plan.victims[0], plan.eps[0])
     conditions = [*SIZES[1:], WITHOUT_DUPLICATES]
     columns = [(m, c) for m in ("ap50", "ap") for c in conditions if outcomes.mean(lines[0], m, c)]
     shown = [s for s in lines if s[0].title in (CLEAN, *PAPERS_THREE, "df_uap")]
     blocks: list[Block] = [
-        Figure(
+        Plot(
             "scenes",
             "Scenes before and after, not chosen by their results. Ships are green, and "
             f"detections scoring {THRESHOLD} or more orange.",
             partial(_scenes, outcomes, shown),
         ),
-        Figure(
+        Plot(
             "precision_recall",
             "Precision against recall at IoU 0.5. Unselected noise is dashed.",
             partial(
@@ -103,15 +102,17 @@ def present(outcomes: Outcomes) -> Finding:
 
 
 def _scenes(outcomes: Outcomes, lines: list[Series]) -> figures.Figure:
-    ground = outcomes.plan.test
+    scenes = outcomes.plan.data.test.load()
 
     def picture(series: Series, row: int) -> figures.Boxed:
-        arrays, scene = outcomes.arrays(series[0]), ground.scenes.items[row]
+        arrays, scene = outcomes.arrays(series[0]), scenes.items[row]
         found = arrays["detections"][row]
         boxes = found[found[:, 5] >= THRESHOLD, :4] * (scene.zoom * 2)
         return figures.Boxed(arrays[f"example{row}"].astype(float), scene.boxes[:, :4], boxes)
 
-    return figures.scenes({s[0].title: [picture(s, row) for row in ground.examples] for s in lines})
+    return figures.scenes(
+        {s[0].title: [picture(s, row) for row in example_rows(scenes)] for s in lines}
+    )
 
 
 def _curves(outcomes: Outcomes, lines: list[Series]) -> figures.Figure:

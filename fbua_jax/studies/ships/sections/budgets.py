@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from fbua_jax.attacks import CONTROLS
 from fbua_jax.report import figures
-from fbua_jax.report.blocks import Figure, Finding, Table
+from fbua_jax.report.blocks import Finding, Plot, Table
 from fbua_jax.report.results import CLEAN
 from fbua_jax.studies.ships import published
 from fbua_jax.studies.ships.outcomes import Outcomes, Series
@@ -13,7 +13,7 @@ from fbua_jax.studies.ships.plan import Plan
 
 
 def _sweeps(plan: Plan) -> dict[str, list[Series]]:
-    victim, budgets = plan.setup.victims[0], plan.setup.preset.budgets
+    victim, budgets = plan.victims[0], plan.preset.budgets
     return {
         name: [plan.series(victim, plan.sample, name, eps) for eps in budgets]
         for name in dict.fromkeys([*plan.defences[1:], *CONTROLS])
@@ -21,7 +21,7 @@ def _sweeps(plan: Plan) -> dict[str, list[Series]]:
 
 
 def series(plan: Plan) -> list[Series]:
-    clean = plan.series(plan.setup.victims[0], plan.sample, CLEAN)
+    clean = plan.series(plan.victims[0], plan.sample, CLEAN)
     return [clean, *[series for sweep in _sweeps(plan).values() for series in sweep]]
 
 
@@ -29,12 +29,12 @@ def present(outcomes: Outcomes) -> Finding:
     plan, sweeps = outcomes.plan, _sweeps(outcomes.plan)
     table = Table(
         "budgets",
-        f"AP50 in % on {len(plan.sample.scenes)} test scenes, where it is "
+        f"AP50 in % on {plan.sample.size} test scenes, where it is "
         f"{outcomes.ap50(series(plan)[0]):.1f} clean, by root mean square in grey levels of 255. "
         "The last column is where the attack falls to the paper's figure, in brackets.",
         [
             "attack",
-            *[f"{255 * eps:.3g}" for eps in plan.setup.preset.budgets],
+            *[f"{255 * eps:.3g}" for eps in plan.preset.budgets],
             "reaches the paper at",
         ],
         [
@@ -42,7 +42,7 @@ def present(outcomes: Outcomes) -> Finding:
             for name, sweep in sweeps.items()
         ],
     )
-    figure = Figure(
+    figure = Plot(
         "budgets",
         "AP50 against the measured root mean square, with 95% intervals over scenes for the "
         "attacks. Controls are dashed.",

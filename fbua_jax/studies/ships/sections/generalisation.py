@@ -10,33 +10,29 @@ from fbua_jax.studies.ships.sections import defence
 from fbua_jax.studies.ships.sections.tables import paper_table
 
 
-def _folds(plan: Plan) -> list[Fold]:
-    return [plan.fold(number) for number in range(plan.setup.preset.folds)]
-
-
 def _pooled(by_fold: list[dict[str, Series]]) -> dict[str, Series]:
-    return {name: [trial for own in by_fold for trial in own[name]] for name in by_fold[0]}
+    return {name: [trial for fold in by_fold for trial in fold[name]] for name in by_fold[0]}
 
 
 def _attacked(plan: Plan) -> dict[str, Series]:
     names = dict.fromkeys([*plan.defences, *CONTROLS])
-    return _pooled([{n: plan.series(f.detector, f.test, n) for n in names} for f in _folds(plan)])
+    return _pooled([{n: plan.series(f.detector, f.test, n) for n in names} for f in plan.folds])
 
 
 def _held_out(plan: Plan) -> dict[str, Series]:
     def clean(fold: Fold) -> dict[str, Series]:
         arms = defence.arms(plan, fold.detector, fold.train).items()
-        return {arm: plan.series(own, fold.held_out, CLEAN) for arm, own in arms}
+        return {arm: plan.series(model, fold.held_out, CLEAN) for arm, model in arms}
 
-    return _pooled(list(map(clean, _folds(plan))))
+    return _pooled(list(map(clean, plan.folds)))
 
 
 def _matrix(plan: Plan) -> defence.Matrix:
-    own = [
+    by_fold = [
         defence.matrix(plan, defence.arms(plan, fold.detector, fold.train), fold.sample)
-        for fold in _folds(plan)
+        for fold in plan.folds
     ]
-    return {arm: _pooled([matrix[arm] for matrix in own]) for arm in own[0]}
+    return {arm: _pooled([matrix[arm] for matrix in by_fold]) for arm in by_fold[0]}
 
 
 def series(plan: Plan) -> list[Series]:
@@ -54,8 +50,8 @@ def verdicts(outcomes: Outcomes) -> list[str]:
 
 
 def present(outcomes: Outcomes) -> Finding:
-    plan, folds = outcomes.plan, _folds(outcomes.plan)
-    sizes = [len(ground.scenes) for ground in folds[0][1:]]
+    plan, folds = outcomes.plan, outcomes.plan.folds
+    sizes = [split.size for split in folds[0][1:]]
     blocks: list[Block] = [
         f"All scenes are pooled and split anew, {len(folds)} time{'s' * (len(folds) > 1)}: about "
         f"{sizes[0]} to train on, {sizes[1]} to test on and {sizes[2]} held out, with duplicates "

@@ -12,12 +12,12 @@ Line = tuple[str, Series, Figures | None]  # its name, its trials, and the paper
 def paper_table(
     outcomes: Outcomes, name: str, caption: str, first: str, lines: Sequence[Line]
 ) -> Table:
-    """Columns that would be empty are left out."""
+    """Lay out lines as the paper does, without the columns that would be empty."""
     columns: dict[str, list[Cell | str]] = {first: [title for title, _, _ in lines]}
 
     def add(heading: str, cells: Iterable[Cell | str]) -> None:
-        if set(own := list(cells)) - {"", Cell("–")}:
-            columns[heading] = own
+        if set(column := list(cells)) - {"", Cell("–")}:
+            columns[heading] = column
 
     add("RMS", (f"{outcomes.grey_levels(s):.1f}" if s[0].eps else "" for _, s, _ in lines))
     for metric in "precision", "recall", "success", "ap50":

@@ -1,6 +1,6 @@
 """The studies that `--study` selects. Each lists its jobs, and presents what they found."""
 
-from fbua_jax.options import StudyName
+from fbua_jax.studies.options import StudyName
 from fbua_jax.studies.transfer.outcomes import Study
 from fbua_jax.studies.transfer.sections import (
     budgets,

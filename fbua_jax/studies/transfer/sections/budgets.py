@@ -4,29 +4,29 @@ from functools import partial
 
 from fbua_jax.attacks import CONTROLS
 from fbua_jax.jobs.store import Job
+from fbua_jax.jobs.trials import Trial
 from fbua_jax.report import figures
-from fbua_jax.report.blocks import Figure, Finding, Table, interval
+from fbua_jax.report.blocks import Finding, Plot, Table, interval
 from fbua_jax.settings import show_eps
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
-from fbua_jax.studies.transfer.trials import Trial
 
 
 def _series(plan: Plan) -> list[list[Trial]]:
     return [
         series
-        for eps in plan.setup.preset.budgets
+        for eps in plan.preset.budgets
         for series in [*plan.focus_trials(eps), *[plan.control_trials(c, eps) for c in CONTROLS]]
     ]
 
 
 def jobs(plan: Plan) -> list[Job]:
-    return [plan.score_job(trial) for series in _series(plan) for trial in series]
+    return plan.engine.jobs(trial for series in _series(plan) for trial in series)
 
 
 def present(outcomes: Outcomes) -> Finding:
     every = _series(outcomes.plan)
-    figure = Figure(
+    figure = Plot(
         "budgets",
         "Mean fooling ratio against the budget, with 95% intervals over chips. Controls are "
         "dashed. Each attack is crafted anew at each budget.",
@@ -55,8 +55,8 @@ def present(outcomes: Outcomes) -> Finding:
 def _draw(outcomes: Outcomes, every: list[list[Trial]]) -> figures.Figure:
     curves = {}
     for title in dict.fromkeys(series[0].title for series in every):
-        own = [series for series in every if series[0].title == title]
-        y, low, high = ([100 * outcomes.mean(series)[i] for series in own] for i in range(3))
-        x = [round(255 * series[0].eps, 2) for series in own]
+        line = [series for series in every if series[0].title == title]
+        y, low, high = ([100 * outcomes.mean(series)[i] for series in line] for i in range(3))
+        x = [round(255 * series[0].eps, 2) for series in line]
         curves[title] = figures.Curve(x, y, low, high, dashed=title in CONTROLS)
     return figures.curves(curves, "budget, grey levels of 255", "fooled, %")

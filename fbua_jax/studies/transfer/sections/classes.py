@@ -6,29 +6,29 @@ import numpy as np
 
 from fbua_jax.attacks import OFFSETS
 from fbua_jax.evaluate import metrics
+from fbua_jax.jobs.arguments import file_name
 from fbua_jax.jobs.store import Job
+from fbua_jax.jobs.trials import Trial
 from fbua_jax.report import figures
-from fbua_jax.report.blocks import Block, Cell, Figure, Finding, Table
-from fbua_jax.studies.choices import file_name
+from fbua_jax.report.blocks import Block, Cell, Finding, Plot, Table
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
-from fbua_jax.studies.transfer.trials import Trial
 
 _MAX_DRAWN_CLASSES = 30
 
 
 def studied(plan: Plan) -> list[list[Trial]]:
-    """The offsets too: if they have the same dominant labels, those say nothing about an attack."""
-    eps = plan.setup.eps[0]
+    """The perturbations in focus, and the offsets, whose dominant labels an attack may share."""
+    eps = plan.eps[0]
     return plan.focus_trials(eps) + [plan.control_trials(name, eps) for name in OFFSETS]
 
 
 def jobs(plan: Plan) -> list[Job]:
-    return [plan.score_job(trial) for series in studied(plan) for trial in series]
+    return plan.engine.jobs(trial for series in studied(plan) for trial in series)
 
 
 def present(outcomes: Outcomes) -> Finding:
-    every, labels = studied(outcomes.plan), np.unique(outcomes.chips.labels).tolist()
+    every, labels = studied(outcomes.plan), np.unique(outcomes.labels).tolist()
     blocks: list[Block] = [_dominant_table(outcomes, every)]
     for series in every:
         title = series[0].title
@@ -48,7 +48,7 @@ def present(outcomes: Outcomes) -> Finding:
                 "seeds. A filled column is a dominant label. The paper's Figure 7."
             )
             draw = partial(_draw, outcomes, series)
-            blocks.append(Figure(file_name("class_transfers", title), caption, draw))
+            blocks.append(Plot(file_name("class_transfers", title), caption, draw))
     trials = [trial for series in every for trial in series]
     return Finding([row for c in labels for row in outcomes.rows("classes", trials, c)], blocks)
 

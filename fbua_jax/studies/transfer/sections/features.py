@@ -13,17 +13,19 @@ from fbua_jax.core.resizing import resize
 from fbua_jax.core.threat import perturb
 from fbua_jax.core.types import Delta, Images, Model, Progress
 from fbua_jax.evaluate import metrics
+from fbua_jax.jobs.engine import Engine
+from fbua_jax.jobs.models import OpenModel
 from fbua_jax.jobs.store import Arrays, Job
-from fbua_jax.report.blocks import Cell, Finding, Table, beside
+from fbua_jax.jobs.trials import Trial
+from fbua_jax.report.blocks import Cell, Finding, Table, percent
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
 from fbua_jax.studies.transfer.sections.classes import studied
-from fbua_jax.studies.transfer.trials import Trial
 
 _CHIPS = 20
 
 
-def probe(model: Model, images: Images, delta: Delta) -> dict[str, Array]:
+def response(model: Model, images: Images, delta: Delta) -> dict[str, Array]:
     """What the model makes of δ alone, unclipped, compared with its effect on chips."""
     n = len(images)
     output = model(jnp.concatenate([images, perturb(images, delta), jnp.stack([delta, 0 * delta])]))
@@ -31,44 +33,45 @@ def probe(model: Model, images: Images, delta: Delta) -> dict[str, Array]:
     last = output.features[-1] if output.features else output.logits
     pooled = last.reshape(len(last), -1, last.shape[-1]).mean(1)
     clean, perturbed, (alone, blank) = pooled[:n], pooled[n:-2], pooled[-2:]
-    own, shift = alone - blank, (perturbed - clean).mean(0)
+    move, shift = alone - blank, (perturbed - clean).mean(0)
     length = partial(jnp.linalg.norm, axis=-1)
     return {
         "answer": output.logits[-2].argmax(),
         "blank_answer": output.logits[-1].argmax(),
-        "strength": length(own) / (length(clean - blank[None]).mean() + 1e-12),
-        "alignment": own @ shift / (length(own) * length(shift) + 1e-12),
+        "strength": length(move) / (length(clean - blank[None]).mean() + 1e-12),
+        "alignment": move @ shift / (length(move) * length(shift) + 1e-12),
     }
 
 
 def _trials(plan: Plan) -> list[Trial]:
-    noise = plan.control_trials("sign", plan.setup.eps[0])
-    return [series[0] for series in [*studied(plan), noise]]
+    noise = plan.control_trials("sign", plan.eps[0])
+    return [series[0] for series in [*studied(plan), noise] if _open_victims(series[0])]
 
 
-def _probe_job(plan: Plan, trial: Trial) -> Job:
-    def compute(progress: Progress) -> Arrays:
-        chips, found = plan.subset(), []
-        images = chips.images[np.linspace(0, len(chips) - 1, _CHIPS).astype(int)]
-        for victim in plan.victims:
-            side = plan.setup.side_of(victim)
-            own = _compiled_probe()(victim.model, resize(images, side), plan.delta(trial, side))
-            places = victim.labels_in(chips.classes)
-            found.append(own | {key: places[int(own[key])] for key in ("answer", "blank_answer")})
-        return jax.tree.map(lambda *values: np.array(values), *found)
+def _responses(engine: Engine, trial: Trial, progress: Progress) -> Arrays:
+    chips, found = trial.split.load(), []
+    images = chips.images[np.linspace(0, len(chips) - 1, _CHIPS).astype(int)]
+    for victim in _open_victims(trial).values():
+        enlarged, delta = resize(images, victim.shape[:2]), engine.delta(trial, victim.shape)
+        seen = _compiled()(victim.model, enlarged, delta)
+        labels = victim.labels_in(chips.classes)
+        found.append(seen | {key: labels[int(seen[key])] for key in ("answer", "blank_answer")})
+    return jax.tree.map(lambda *values: np.array(values), *found)
 
-    return plan.trial_job("probe", trial, compute, 2 * _CHIPS)
+
+def _open_victims(trial: Trial) -> dict[int, OpenModel]:
+    """The victims that run in JAX, by their number. Others show nothing of their inside."""
+    return {n: victim for n, victim in enumerate(trial.victims) if not victim.no_gradient}
 
 
 @cache
-def _compiled_probe() -> Callable[..., dict[str, Array]]:
-    return tuned_jit(probe)
+def _compiled() -> Callable[..., dict[str, Array]]:
+    return tuned_jit(response)
 
 
 def jobs(plan: Plan) -> list[Job]:
-    return [
-        job for trial in _trials(plan) for job in (_probe_job(plan, trial), plan.score_job(trial))
-    ]
+    trials = _trials(plan)
+    return plan.engine.jobs(trials) + [plan.engine.job(trial, _responses) for trial in trials]
 
 
 def present(outcomes: Outcomes) -> Finding:
@@ -76,20 +79,20 @@ def present(outcomes: Outcomes) -> Finding:
     details: list[list[Cell | str]] = []
     summary: list[list[Cell | str]] = []
     for trial in _trials(outcomes.plan):
-        found = outcomes.setup.store.arrays(_probe_job(outcomes.plan, trial))
-        matches = []
-        for place, counts in enumerate(outcomes.transfers([trial])):
-            victim, answer = outcomes.names[place], found["answer"][place]
-            blank = found["blank_answer"][place]
-            top = metrics.dominant_labels(counts)[:1]
+        found = outcomes.engine.store.arrays(outcomes.engine.job(trial, _responses))
+        matches, transfers = [], outcomes.transfers([trial])
+        for row, (number, victim) in enumerate(_open_victims(trial).items()):
+            answer, blank = found["answer"][row], found["blank_answer"][row]
+            top = metrics.dominant_labels(transfers[number])[:1]
             matches.append([answer in top, blank in top])
-            answers, labels = outcomes.predictions(trial)[place], outcomes.chips.labels
-            fooled = (answers != labels) & (outcomes.clean[place] == labels)
+            answers, labels = outcomes.predictions(trial)[number], outcomes.labels
+            fooled = (answers != labels) & (outcomes.clean[number] == labels)
             if landed := metrics.rate(answers[fooled] == answer):
-                rows.append(outcomes.row("features", trial, victim, landed, "lands_on_own_label"))
+                rates = {("lands_on_own_label", ""): landed}
+                rows += outcomes.engine.rows("features", trial, number, rates)
             labelled = [names[top[0]] if top else "–", names[answer], names[blank]]
-            measures = [f"{found[key][place]:.2f}" for key in ("strength", "alignment")]
-            details.append([trial.title, victim, *labelled, beside(landed), *measures])
+            measures = [f"{found[key][row]:.2f}" for key in ("strength", "alignment")]
+            details.append([trial.title, victim.name, *labelled, percent(landed), *measures])
         agreeing = [f"{count} of {len(matches)}" for count in np.sum(matches, 0)]
         means = [f"{found[key].mean():.2f}" for key in ("strength", "alignment")]
         summary.append([trial.title, *agreeing, *means])

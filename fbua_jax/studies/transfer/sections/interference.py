@@ -2,36 +2,33 @@
 
 from dataclasses import replace
 
-from fbua_jax.attacks import CONTROLS
-from fbua_jax.evaluate.interference import INTERFERENCES
+from fbua_jax.attacks import CLEAN, CONTROLS
+from fbua_jax.evaluate.conditions import INTERFERENCES, ON_IMAGE
+from fbua_jax.jobs.arguments import file_name
 from fbua_jax.jobs.store import Job
+from fbua_jax.jobs.trials import Trial
 from fbua_jax.report.blocks import Block, Cell, Finding, Table, interval
-from fbua_jax.report.results import CLEAN
 from fbua_jax.settings import show_eps
-from fbua_jax.studies.choices import file_name
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
-from fbua_jax.studies.transfer.trials import Trial
 
 
 def _on_delta(plan: Plan) -> dict[str, list[Trial]]:
     tables: dict[str, list[Trial]] = {}
-    for eps in plan.setup.preset.budgets:
+    for eps in plan.preset.budgets:
         for first, *_ in plan.focus_trials(eps):
-            conditions = [replace(first, interference=name) for name in ("", *INTERFERENCES)]
+            conditions = [replace(first, condition=name) for name in ("", *INTERFERENCES)]
             tables.setdefault(first.title, []).extend(conditions)
     return tables
 
 
 def _controls(plan: Plan) -> list[Trial]:
-    return [plan.control_trials(name, plan.setup.eps[0])[0] for name in CONTROLS]
+    return [plan.control_trials(name, plan.eps[0])[0] for name in CONTROLS]
 
 
 def _on_image(plan: Plan) -> list[Trial]:
-    firsts = [Trial(CLEAN), *[series[0] for series in plan.focus_trials(plan.setup.eps[0])]]
-    return [
-        replace(t, interference=name, disturbs="image") for name in INTERFERENCES for t in firsts
-    ]
+    firsts = [*plan.trials(CLEAN, 0, ()), *[series[0] for series in plan.focus_trials(plan.eps[0])]]
+    return [replace(t, condition=name + ON_IMAGE) for name in INTERFERENCES for t in firsts]
 
 
 def _trials(plan: Plan) -> list[Trial]:
@@ -40,16 +37,16 @@ def _trials(plan: Plan) -> list[Trial]:
 
 
 def jobs(plan: Plan) -> list[Job]:
-    return list(map(plan.score_job, _trials(plan)))
+    return plan.engine.jobs(_trials(plan))
 
 
 def present(outcomes: Outcomes) -> Finding:
     def table(name: str, caption: str, trials: list[Trial]) -> Table:
         lines: list[list[Cell | str]] = [
             [
-                "" if trial.attack == CLEAN else show_eps(trial.eps),
+                "" if trial.method is CLEAN else show_eps(trial.eps),
                 f"{trial.attack} (control)" if trial.attack in CONTROLS else trial.attack,
-                trial.interference or "none",
+                trial.condition.removesuffix(ON_IMAGE) or "none",
                 *outcomes.cells([trial]),
                 interval(outcomes.mean([trial])),
             ]

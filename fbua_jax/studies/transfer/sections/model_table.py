@@ -5,55 +5,59 @@ from typing import Any
 
 import jax
 
-from fbua_jax import evaluate
 from fbua_jax.core.types import Progress
-from fbua_jax.jobs.store import Arrays, Job, saving
-from fbua_jax.report.blocks import Cell, Finding, Table, beside, interval
-from fbua_jax.report.results import Row
-from fbua_jax.studies.sources import Source
-from fbua_jax.studies.subjects import Subject, accuracy
+from fbua_jax.evaluate.metrics import Rate
+from fbua_jax.jobs.engine import Engine
+from fbua_jax.jobs.models import OpenModel
+from fbua_jax.jobs.store import Arrays, Job
+from fbua_jax.jobs.trials import Trial, on_test_split
+from fbua_jax.report.blocks import Cell, Finding, Table, interval, percent
+from fbua_jax.settings import show_size
 from fbua_jax.studies.transfer import published
 from fbua_jax.studies.transfer.outcomes import Outcomes
 from fbua_jax.studies.transfer.plan import Plan
 
 
 def jobs(plan: Plan) -> list[Job]:
-    pairs = cast(plan)
-    return [plan.clean_job(*pair) for pair in pairs] + [_size_job(plan, s) for s, _ in pairs]
+    trials = [on_test_split(model) for model in plan.victims + plan.substitutes]
+    return plan.engine.jobs(trials) + [
+        plan.engine.job(t, _size) for t in trials if t.victim.network
+    ]
 
 
-def accuracy_row(plan: Plan, subject: Subject, source: Source) -> Row:
-    is_victim = subject in plan.victims
-    return Row(
-        study="models",
-        dataset=source.name,
-        victim=subject.name if is_victim else "",
-        substitute="" if is_victim else subject.name,
-        defence=subject.defence,
-        condition="" if is_victim else "substitute",
-        metric="accuracy",
-        rate=accuracy(plan.clean_predictions(subject, source), source),
-    )
+def accuracy(plan: Plan, model: OpenModel) -> Rate:
+    return plan.engine.rates(on_test_split(model))["accuracy", ""]
 
 
 def present(outcomes: Outcomes) -> Finding:
-    rows, lines = [], []
-    for subject, source in cast(outcomes.plan):
-        rows.append(row := accuracy_row(outcomes.plan, subject, source))
-        size = outcomes.setup.store.arrays(_size_job(outcomes.plan, subject))
-        paper = published.MODELS.get(subject.network.architecture)
-        theirs = paper and (paper.measured_accuracy if row.victim else paper.simulated_accuracy)
+    plan, engine, rows, lines = outcomes.plan, outcomes.engine, [], []
+    for model in plan.victims + plan.substitutes:
+        trial, rate, is_victim = on_test_split(model), accuracy(plan, model), model in plan.victims
+        columns: Any = {"victim": "", "substitute": model.name, "condition": "substitute"}
+        rows += engine.rows(
+            "models", trial, 0, {("accuracy", ""): rate}, **({} if is_victim else columns)
+        )
+        paper = published.MODELS.get(model.network.architecture if model.network else "")
+        theirs = paper and (paper.measured_accuracy if is_victim else paper.simulated_accuracy)
+        size: list[Cell | str] = ["", ""]
+        if model.network:
+            counts = engine.store.arrays(engine.job(trial, _size))
+            size = [
+                Cell(f"{counts['parameters']:,}", f"({paper.parameters:,})" if paper else ""),
+                Cell(
+                    f"{counts['flops'] / 2e9:.2f}", f"({paper.multiply_adds:.2f})" if paper else ""
+                ),
+            ]
         lines.append(
             [
-                "victim" if row.victim else "substitute",
-                subject.name,
-                source.name,
-                str(subject.network.size),
-                Cell(f"{size['parameters']:,}", f"({paper.parameters:,})" if paper else ""),
-                Cell(f"{size['flops'] / 2e9:.2f}", f"({paper.multiply_adds:.2f})" if paper else ""),
-                replace(beside(row.rate, theirs), shade=None),
-                interval(row.rate),
-                f"{row.rate.n:,}",
+                "victim" if is_victim else "substitute",
+                model.name,
+                model.data.name,
+                show_size(model.enlarged or model.data.preprocessing.size),
+                *size,
+                replace(percent(rate, theirs), shade=None),
+                interval(rate),
+                f"{rate.n:,}",
             ]
         )
     table = Table(
@@ -77,22 +81,12 @@ def present(outcomes: Outcomes) -> Finding:
     return Finding(rows, [table])
 
 
-def cast(plan: Plan) -> list[tuple[Subject, Source]]:
-    setup = plan.setup
-    victims = [(victim, setup.victim_data) for victim in plan.victims]
-    return victims + [(s, setup.substitute_data) for s in setup.substitutes.values()]
-
-
-def _size_job(plan: Plan, subject: Subject) -> Job:
-    def measure(progress: Progress) -> Arrays:
-        network = replace(subject.network, tuned=False)
-        shapes = network.shapes()
-        lowered = jax.jit(lambda v, x: network(v, x).logits).lower(shapes, network.blank())
-        costs: Any = lowered.cost_analysis() or lowered.compile().cost_analysis()
-        parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))
-        return {"parameters": parameters, "flops": costs["flops"]}
-
-    job = Job(
-        "measure", subject.name, {"version": evaluate.VERSION}, saving(measure), (subject.job,)
-    )
-    return plan.once(("size", subject), lambda: job)
+def _size(engine: Engine, trial: Trial, progress: Progress) -> Arrays:
+    """Count the victim's parameters, and the operations of one forward pass."""
+    assert trial.victim.network
+    network = replace(trial.victim.network, tuned=False)
+    shapes = network.shapes()
+    lowered = jax.jit(lambda v, x: network(v, x).logits).lower(shapes, network.blank())
+    costs: Any = lowered.cost_analysis() or lowered.compile().cost_analysis()
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))
+    return {"parameters": parameters, "flops": costs["flops"]}

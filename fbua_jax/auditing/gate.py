@@ -1,0 +1,120 @@
+"""The gate: whether models pass `--fail-above` and `--min-accuracy`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from fbua_jax.auditing.options import CLEAN, EVERY, Rung
+from fbua_jax.auditing.plan import Plan, rung_of
+from fbua_jax.auditing.sentences import within
+from fbua_jax.auditing.verdict import Verdict, WorstCase
+
+type Outcome = Literal["passed", "failed", "cannot judge"]
+STATUS: dict[Outcome | None, int] = {None: 0, "passed": 0, "failed": 1, "cannot judge": 2}
+
+
+class Gate(NamedTuple):
+    outcome: Outcome | None  # None if no limit was set
+    lines: list[str]
+
+
+def judge(verdicts: Sequence[Verdict], plan: Plan) -> Gate:
+    """Fail on any limit that is broken. Pass only if every judged test ran and was sound."""
+    if plan.options.fail_above is None and not plan.options.floors:
+        return Gate(None, [])
+    if broken := [f"Failed: {line}" for v in verdicts for line in _broken_limits(v, plan)]:
+        return Gate("failed", broken)
+    if doubts := [
+        f"Cannot judge {v.model.title}: {line}" for v in verdicts for line in _doubts(v, plan)
+    ]:
+        return Gate("cannot judge", list(dict.fromkeys(doubts)))
+    return Gate("passed", [_passed(verdict, plan) for verdict in verdicts])
+
+
+def _limits_fooling(rung: Rung, plan: Plan) -> bool:
+    """`--fail-above` judges per-image attacks only if they were asked for by name."""
+    options = plan.options
+    by_name = options.per_image or rung in (*options.only, *map(rung_of, plan.further))
+    return options.fail_above is not None and (rung != "per_image" or by_name)
+
+
+def _floor(name: str, plan: Plan) -> float | None:
+    floors = plan.options.floors
+    return floors.get(name, floors.get(EVERY))
+
+
+def _is_judged(rung: Rung, plan: Plan) -> bool:
+    return _limits_fooling(rung, plan) or _floor(rung, plan) is not None
+
+
+def _broken_limits(verdict: Verdict, plan: Plan) -> Iterator[str]:
+    name, limit, clean = verdict.model.title, plan.options.fail_above, verdict.accuracy().value
+    if clean < (floor := _floor(CLEAN, plan) or 0):
+        yield (
+            f"{name} gets {_apart(clean, floor)} of clean chips right, below the floor of "
+            f"{floor:.1%}."
+        )
+    limited = [case for case in verdict.worst if _limits_fooling(case.rung, plan)]
+    worst = max(limited, key=lambda case: case.fooling.value, default=None)
+    # Fooling means nothing for a model that guesses.
+    if worst and limit is not None and worst.fooling.value > limit and not verdict.is_near_chance:
+        yield (
+            f"{_apart(worst.fooling.value, limit)} are fooled, above the limit of {limit:.1%} "
+            f"({name}, {worst.attack} {within(worst.threat)})."
+        )
+    for case in verdict.worst:
+        if (lowest := _lowest(verdict, case)) < (floor := _floor(case.rung, plan) or 0):
+            yield (
+                f"{name} gets {_apart(lowest, floor)} right on the {case.rung} rung "
+                f"{within(case.threat)}, below the floor of {floor:.1%}."
+            )
+
+
+def _lowest(verdict: Verdict, case: WorstCase) -> float:
+    """A δ that fools a few chips less may also mend fewer by chance."""
+    return min(case.accuracy.value, *[verdict.accuracy(trial).value for trial in case.trials])
+
+
+def _apart(value: float, limit: float) -> str:
+    return f"{value:.1%}" if f"{value:.1%}" != f"{limit:.1%}" else f"{value:.3%}"
+
+
+def _doubts(verdict: Verdict, plan: Plan) -> Iterator[str]:
+    if verdict.is_near_chance:
+        yield "it is near chance on clean chips, or gets only one class right."
+    if verdict.misfed:
+        yield "it does not seem to be fed as it was trained."
+    for rung, reason in verdict.untested.items():
+        if _is_judged(rung, plan):
+            yield f"the {rung} rung was not tested ({reason}). Choose rungs with --only."
+    for threat in plan.threats:
+        judged = [case for rung, case in verdict.at(threat).items() if _is_judged(rung, plan)]
+        for case in judged:
+            yield from (f"{trial.attack} failed {within(threat)}." for trial in case.failed)
+        whole = [case for case in judged if case.rung in verdict.whole]
+        if whole and (lower := verdict.beating(whole[-1])):
+            yield f"{whole[-1].rung} fell short: it fools less than {' and '.join(lower)}."
+
+
+def _passed(verdict: Verdict, plan: Plan) -> str:
+    """Name the threat that was judged, and any worse figure that was not."""
+    options, parts = plan.options, []
+    limited = [case for case in verdict.worst if _limits_fooling(case.rung, plan)]
+    if limited:
+        worst = max(case.fooling.value for case in limited)
+        rungs = ", ".join(dict.fromkeys(case.rung for case in limited))
+        parts.append(f"at most {worst:.1%} are fooled on {rungs} (limit {options.fail_above:.1%})")
+    lowest = {CLEAN: verdict.accuracy().value}
+    for case in verdict.worst:
+        lowest[case.rung] = min(lowest.get(case.rung, 1), _lowest(verdict, case))
+    parts += [
+        f"{name} accuracy is {accuracy:.1%} (floor {floor:.1%})"
+        for name, accuracy in lowest.items()
+        if (floor := _floor(name, plan)) is not None
+    ]
+    line = f"Passed: {verdict.model.title}, {within(plan.threats[-1])}: {'; '.join(parts)}."
+    judged = limited or [case for case in verdict.worst if _is_judged(case.rung, plan)]
+    reach = max((case.fooling.value for case in judged), default=0)
+    worse = [case for case in verdict.worst if case not in judged and case.fooling.value > reach]
+    if other := max(worse, key=lambda case: case.fooling.value, default=None):
+        line += f" Fooling on {other.rung} was not judged, and is {other.fooling.value:.1%}."
+    return line

@@ -1,0 +1,88 @@
+"""Train an open model further under a defence, and hand it back in the form that it came in."""
+
+from dataclasses import replace
+from typing import Any
+
+from fbua_jax import attacks, models, train
+from fbua_jax.auditing.options import HardenOptions
+from fbua_jax.core.types import Model
+from fbua_jax.errors import import_extra, require, require_known
+from fbua_jax.jobs import arguments
+from fbua_jax.jobs.models import OpenModel
+from fbua_jax.jobs.outputs import model_files
+from fbua_jax.jobs.store import Store
+from fbua_jax.jobs.training import has_card, trained_further
+from fbua_jax.models.external.interface import External
+from fbua_jax.presets import HARDENING_TIME, PRESETS
+from fbua_jax.settings import Hardening, Recipe, given, show_eps
+from fbua_jax.train.defences import DEFENCES
+
+# An ONNX file's batch norms are folded or fixed, so nothing takes up a large step.
+_ONNX_RATE = 3e-4
+
+
+def hardened(base: OpenModel, options: HardenOptions, store: Store) -> tuple[OpenModel, str]:
+    """Plan the training, and say what it is."""
+    _require_trainable(base)
+    attack = _attack(options.defence)
+    hardening = Hardening(
+        attack.name if attack else options.defence, arguments.budgets(options.eps)[0]
+    )
+    recipe = _recipe(base, hardening.defence, options)
+    defence = "+".join(filter(None, [base.defence, hardening.defence]))
+    model = trained_further(
+        base, base.data.train, recipe, options.seed, store, defence, hardening, attack
+    )
+    return model, (
+        f"Trained further for {recipe.epochs} epochs with --defence {hardening.defence}, "
+        f"at {show_eps(hardening.eps)}."
+    )
+
+
+def exported(model: OpenModel, given_as: Any, store: Store) -> tuple[Any, dict[str, bytes | str]]:
+    """Return the trained model as the kind that was given, and its files."""
+    files = model_files(store.run(model.job)) if has_card(model) else {}
+    if isinstance(model.loaded, External) and model.loaded.export:
+        value, more = model.loaded.export()
+        return value, {**more, **files}
+    network = models.network_of(model.unfrozen)
+    if network.torch:
+        from fbua_jax.models.external.torch_open import exported_module
+
+        files = exported_module(network.module.source, model.unfrozen.variables)[1] | files
+    keeps_form = isinstance(given_as, Model) and not models.network_of(given_as).frozen
+    return model.unfrozen if keeps_form else model.model, files
+
+
+def _require_trainable(model: OpenModel) -> None:
+    require(not model.no_gradient, f"{model.name} cannot be trained: {model.no_gradient}.")
+    require(
+        model.network or (model.external and model.external.with_variables),
+        f"{model.name} cannot be trained: it has no floating-point weights that we can change.",
+    )
+    require(
+        not (model.network and model.network.frozen),
+        "This model was edited after it was frozen, so it cannot be trained. Load it with "
+        "frozen=False, and edit that.",
+    )
+    if model.kind == "torch" or (model.network and model.network.torch):
+        import_extra("safetensors", "torch")  # before the work, not after it
+
+
+def _attack(defence: Any) -> attacks.Method | None:
+    """The attack to train against, unless `defence` is a built-in defence."""
+    if defence in DEFENCES:
+        return None
+    usable = [name for name, method in attacks.ATTACKS.items() if method.kind != "search"]
+    if isinstance(defence, str) and ":" not in defence:
+        require_known("defence", defence, dict.fromkeys([*DEFENCES, *usable]))
+    return attacks.find(defence)
+
+
+def _recipe(model: OpenModel, defence: str, options: HardenOptions) -> Recipe:
+    """Every defence gets about the same time."""
+    architecture = model.network.architecture if model.network else ""
+    usual = PRESETS["cpu"].recipe_of(architecture, model.data.simulated)
+    epochs = round(usual.epochs * HARDENING_TIME / train.defence_cost(defence))
+    usual = replace(usual, epochs=epochs, rate=_ONNX_RATE if model.kind == "onnx" else usual.rate)
+    return replace(usual, **given(epochs=options.epochs, batch=options.batch, rate=options.rate))

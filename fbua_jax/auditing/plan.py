@@ -1,0 +1,167 @@
+"""The trials of an audit, by rung. What is made against a model sees only training chips."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fbua_jax import attacks
+from fbua_jax.attacks import Method
+from fbua_jax.attacks.query import check_queries
+from fbua_jax.auditing.options import ACCESS, AuditOptions, Rung
+from fbua_jax.core.threat import Threat
+from fbua_jax.errors import require
+from fbua_jax.evaluate.metrics import balanced_sample
+from fbua_jax.jobs import arguments
+from fbua_jax.jobs.crafting import crafted
+from fbua_jax.jobs.datasets import Split
+from fbua_jax.jobs.engine import require_fit, unfit
+from fbua_jax.jobs.models import OpenModel
+from fbua_jax.jobs.runner import run_jobs
+from fbua_jax.jobs.store import Store
+from fbua_jax.jobs.substitutes import black_box_jobs, shared_store
+from fbua_jax.jobs.trials import Trial, series
+from fbua_jax.presets import PRESETS
+from fbua_jax.settings import Effort, given
+
+
+class _Amounts(NamedTuple):
+    draws: int  # of each random control
+    transferred: int  # perturbations made on the substitutes
+    pgd_steps: int
+
+
+_AMOUNTS: dict[Effort, _Amounts] = {
+    "quick": _Amounts(1, 1, 10),
+    "standard": _Amounts(3, 2, 20),
+    "thorough": _Amounts(10, 2, 100),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the options ask for, before any model is trained or scored."""
+
+    options: AuditOptions
+    threats: list[Threat]  # smallest first
+    usual: dict[Rung, list[Method]]  # the attacks of the rungs that run whole
+    further: list[Method]  # of --attack
+    files: dict[Method, float]  # with the least budget that each fits
+
+    def untested(self, model: OpenModel) -> dict[Rung, str]:
+        """The rungs that were asked for but cannot run on a model, and why."""
+        reasons = {rung: unfit(ms[0], model) for rung, ms in self.usual.items() if ms}
+        return {rung: reason for rung, reason in reasons.items() if reason}
+
+    def trials(
+        self, model: OpenModel, split: Split, transferred: dict[Threat, dict[Method, int]]
+    ) -> dict[tuple[Rung, Threat], list[Trial]]:
+        """A model's trials, by rung and budget."""
+        seed, draws = self.options.seed, _AMOUNTS[self.options.effort].draws
+        usual = [
+            m for rung, ms in self.usual.items() if rung not in self.untested(model) for m in ms
+        ]
+        methods = {method.name: method for method in (*self.further, *usual)}
+        ordered = [methods[name] for name in dict.fromkeys(m.name for m in (*usual, *self.further))]
+        found: dict[tuple[Rung, Threat], list[Trial]] = {}
+        for threat in self.threats:
+            made = transferred.get(threat, {}).items()
+            trials = [Trial((model,), split, method, threat, of) for method, of in made]
+            for method in (
+                *ordered,
+                *[f for f, least in self.files.items() if least <= threat.eps],
+            ):
+                seeds = range(seed, seed + (draws if method.kind == "control" else 1))
+                trials += series((model,), split, method, threat, seeds)
+            for rung in ACCESS:
+                if of_rung := [trial for trial in trials if rung_of(trial.method) == rung]:
+                    found[rung, threat] = of_rung
+        return found
+
+    def transferred(self, store: Store) -> dict[Threat, dict[Method, int]]:
+        """Craft on simulated substitutes, once for all models. Gives each δ with its seed."""
+        if "transfer" not in self.usual:
+            return {}
+        store, first = shared_store() or store, self.options.seed
+        seeds = range(first, first + _AMOUNTS[self.options.effort].transferred)
+        jobs = black_box_jobs(self.threats, seeds, store)
+        run_jobs([job for each in jobs.values() for job in each], store)
+        return {
+            threat: {
+                attacks.from_file(
+                    meta["attack"], delta, "+".join(meta["substitutes"])
+                ).with_options(seed=meta["seed"]): meta["seed"]
+                for delta, meta in (crafted(job, store) for job in each)
+            }
+            for threat, each in jobs.items()
+        }
+
+
+def rung_of(method: Method) -> Rung:
+    """The rung of an attack, from what it needs."""
+    if method.is_crafted:
+        return "query" if method.needs == "scores" else "white_box"
+    rungs: dict[str, Rung] = {"control": "controls", "file": "transfer", "per_image": "per_image"}
+    return rungs[method.kind]
+
+
+def plan_audit(models: Sequence[OpenModel], options: AuditOptions) -> Plan:
+    """Find the attacks and files that the options name, and refuse what cannot be done."""
+    budgets = sorted(arguments.budgets(options.eps))
+    usual = _usual_attacks(options)
+    known = {method.name: method for methods in usual.values() for method in methods}
+    further = []
+    for method in map(attacks.find, dict.fromkeys(options.attack)):
+        crafting = replace(PRESETS["cpu"].crafting_of(method.name), steps=options.steps)
+        method = method if method.plugin else known.get(method.name, method)
+        further.append(replace(method, crafting=crafting) if method.kind == "universal" else method)
+    files: dict[Method, float] = {}
+    for model in models:
+        model.labels_in(model.data.classes)  # refuses classes that it lacks
+        shapes = model.shape, model.network.shape if model.network else model.shape
+        files = arguments.files(options.perturbation, budgets, options.norm, shapes)
+        for method in further:
+            require_fit(method, model)
+    mine = [method.name for method in (*further, *files) if method.plugin or method.kind == "file"]
+    arguments.require_distinct("attacks", [*known, *mine])
+    running = {*options.rungs, *map(rung_of, (*further, *files))}
+    for rung in ACCESS:
+        require(
+            rung in running or rung not in options.floors,
+            f"--min-accuracy sets a floor for {rung}, which --only leaves out.",
+        )
+    threats = [Threat(eps, options.norm) for eps in budgets]
+    return Plan(options, threats, {rung: usual[rung] for rung in options.rungs}, further, files)
+
+
+def _usual_attacks(options: AuditOptions) -> dict[Rung, list[Method]]:
+    if options.queries is not None:
+        check_queries(options.queries)
+    find, effort = attacks.find, options.effort
+    pgd = find("pgd").with_options(steps=_AMOUNTS[effort].pgd_steps)
+    return {
+        "controls": list(map(find, attacks.CONTROLS)),
+        "transfer": [],
+        "query": [find("query").with_options(effort=effort, **given(queries=options.queries))],
+        "white_box": [find("white_box").with_options(effort=effort)],
+        "per_image": [find("fgsm"), pgd, *[find("ddn")] * (options.norm == "l2")],
+    }
+
+
+def scored_splits(models: Sequence[OpenModel], options: AuditOptions) -> list[Split]:
+    """For each model, the chips that all of them hold out, or a sample of those."""
+    tests = [model.data.test for model in models]
+    ids = [test.load().ids for test in dict.fromkeys(tests)]
+    if all(each == ids[0] for each in ids) and (options.limit or np.inf) >= len(ids[0]):
+        return tests
+    shared = set(ids[0]).intersection(*ids)
+    rows = np.flatnonzero([name in shared for name in ids[0]])
+    rows = rows[
+        balanced_sample(tests[0].load().labels[rows], options.limit or len(rows), options.seed)
+    ]
+    kept = {ids[0][row] for row in rows}
+    return [
+        test.holding(test.load().take(np.flatnonzero([name in kept for name in test.load().ids])))
+        for test in tests
+    ]

@@ -1,1 +1,0 @@
-"""`fbua audit`: how easily one model is fooled, by how much access the attacker has."""

@@ -1,1 +1,0 @@
-"""`fbua harden`: train a classifier against perturbations, and audit it before and after."""
