@@ -15,6 +15,7 @@ from scipy.special import log_softmax
 from toys import CROP
 
 from fbua_jax import InputError, models, train
+from fbua_jax.core import devices
 from fbua_jax.core.resizing import resize
 from fbua_jax.models.external.onnx import description, operators
 from fbua_jax.settings import Hardening, Preprocessing, Recipe
@@ -152,7 +153,11 @@ def test_gradients_pass_straight_through_rounding(rounding, tmp_path):
         ("s = Shape(x) p = Expand(half, s) r = Bernoulli(p) m = Mul(x, r) u = Div(m, half)", 1),
     ],
 )
-def test_a_random_file_draws_afresh_and_averages_eight_gradients(first, deviation, tmp_path):
+def test_a_random_file_draws_afresh_and_averages_eight_gradients(
+    first, deviation, tmp_path, monkeypatch
+):
+    # Optimising the generator's code would take most of the time.
+    monkeypatch.setitem(devices._CPU_OPTIONS, "xla_backend_optimization_level", 0)
     external = opened(linear(tmp_path, first=first, more={"half": 0.5, "yes": True}), IMAGES)
     assert external.random and not np.allclose(external.predict(IMAGES), external.predict(IMAGES))
     gains = logits_and_gradient(external.model, IMAGES, COTANGENT)[1] / GRADIENT
