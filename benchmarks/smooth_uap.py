@@ -2,29 +2,29 @@
 seeds and compute: `python benchmarks/smooth_uap.py --mstar DIR --victims DIR ...`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
 import tyro
-from fbua_jax.cli.commands import start_jax
-from fbua_jax.options import Hosts
-from fbua_jax.studies.aim import Aim
-from fbua_jax.studies.black_box import substitutes, users_store
-from fbua_jax.studies.crafting import crafted, crafting_job
-from fbua_jax.studies.sources import open_source
 
 from fbua_jax import Threat, attacks, data, evaluate, models
 from fbua_jax.attacks.smooth import layout
+from fbua_jax.cli.running import start_jax
 from fbua_jax.evaluate import metrics
+from fbua_jax.jobs.crafting import crafted, crafting_job
+from fbua_jax.jobs.datasets import open_chips
+from fbua_jax.jobs.options import ChipOptions
 from fbua_jax.jobs.runner import run_jobs
-from fbua_jax.settings import Crafting, Preprocessing, parse_eps
+from fbua_jax.jobs.substitutes import shared_store, substitutes
+from fbua_jax.settings import Crafting, parse_eps
 
 # smooth_uap runs 32 steps from four starts, each two gradients and one forward pass. That costs as
 # much as 102 steps on all three substitutes. GD-UAP sees no chips, and keeps its own 300 steps.
 _STEPS = {"smooth_uap": None, "cosine_uap": 102, "df_uap": 102, "gd_uap": None}
-_CROP = Preprocessing().crop
+_CROP = 88
 Maker = Callable[[Threat, int], np.ndarray]
 
 
@@ -44,7 +44,8 @@ def main(
         seeds: Of the attacks and random controls.
         budgets: L-infinity budgets.
     """
-    makers, test = _makers(start_jax(Hosts())), data.read(mstar, crop=_CROP).split("test")
+    start_jax()
+    makers, test = _makers(), data.read(mstar, crop=_CROP).split("test")
     loaded = [models.load(folder) for folder in victims]
     predictors, test = list(map(evaluate.predictor, loaded)), test.relabelled(loaded[0].classes)
     bright = np.array([models.read_card(folder).training["brightness"] for folder in victims])
@@ -59,29 +60,29 @@ def main(
     print("| Budget | Perturbation | Plain | Brightness-augmented | Median by victim |")
     for budget in budgets:
         for name, make in makers.items():
-            own_seeds = seeds[:1] if name in (*attacks.OFFSETS, "layout alone") else seeds
-            rates = np.array([fooling(make(Threat(parse_eps(budget)), s)) for s in own_seeds])
+            drawn = seeds[:1] if name in (*attacks.OFFSETS, "layout alone") else seeds
+            rates = np.array([fooling(make(Threat(parse_eps(budget)), s)) for s in drawn])
             means = [rates[:, kind].mean(1) for kind in (~bright, bright)]
             cells = " | ".join(f"{np.median(m):.1f} ({m.min():.1f}–{m.max():.1f})" for m in means)
             print(f"| {budget} | {name} | {cells} | {np.median(rates, 0).round()} |", flush=True)
 
 
-def _makers(side_by_side: bool) -> dict[str, Maker]:
-    store = users_store()
-    source = open_source("sim", Preprocessing(), store)
-    team = substitutes(source, store)
+def _makers() -> dict[str, Maker]:
+    store = shared_store()
+    simulated = open_chips("sim", ChipOptions(), store)
+    trained = substitutes(simulated, store)
 
     def attack(name: str, threat: Threat, seed: int) -> np.ndarray:
-        how = threat, Crafting(steps=_STEPS[name]), seed, _CROP
-        job = crafting_job(Aim(name), team, source, *how)
-        run_jobs([job], store, side_by_side)
+        method = replace(attacks.find(name), crafting=Crafting(steps=_STEPS[name]))
+        job = crafting_job(method, trained, threat, seed)
+        run_jobs([job], store)
         return crafted(job, store).delta
 
     def centred(threat: Threat, seed: int) -> np.ndarray:
         return np.asarray(threat.without_mean(attack("smooth_uap", threat, seed)))
 
     def layout_alone(threat: Threat, seed: int) -> np.ndarray:
-        return threat.eps * np.asarray(layout(source.train.load().cropped(_CROP).images.sum(0)))
+        return threat.eps * np.asarray(layout(simulated.chips(simulated.train).images.sum(0)))
 
     def control(name: str, threat: Threat, seed: int) -> np.ndarray:
         return np.asarray(attacks.control(name, jax.random.key(seed), (_CROP, _CROP, 1), threat))

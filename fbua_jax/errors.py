@@ -23,8 +23,7 @@ def import_extra(module: str, extra: str) -> Any:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"This needs {error.name}. Install the {extra} extra: pip install 'fbua-jax[{extra}]', "
-            f"or in a clone pip install '.[{extra}]'."
+            f"This needs {error.name}. Install the {extra} extra: ./install.sh {extra}"
         ) from error
 
 

@@ -32,19 +32,20 @@ def auditing(file, chips_folder, tmp_path):
 
 @pytest.fixture(scope="module")
 def out(file, chips_folder, tmp_path_factory):
-    """An audit with every rung, whose substitutes learn briefly from a few simulated chips."""
+    """An audit with every rung, whose substitute learns briefly from a few simulated chips."""
     out, whole = tmp_path_factory.mktemp("audit"), simulate.simulate
     np.savez(mine := file.with_name("mine.npz"), delta=np.full((CROP, CROP), 0.05, np.float32))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(simulate, "simulate", lambda *where, size: whole(*where, azimuths=2))
+        patch.setattr("fbua_jax.jobs.substitutes._FURTHER_WORLDS", ())
         patch.setitem(PRESETS, "quick", replace(PRESETS["quick"], simulated_share=0.04))
         patch.setitem(PRESETS, "cpu", replace(PRESETS["cpu"], crafting=Crafting(steps=2)))
         main(
             overriding(
                 *["audit", "--model", file, "--data", chips_folder, "--crop", CROP, "--out", out],
                 *["--effort", "quick", "--per-image", "--save-images", "--perturbation", mine],
-                *["--min-accuracy", "clean=0.9"],
+                *["--min-accuracy", "clean=0.9", "--eps", "20/255"],
             )
         )
     return out
@@ -63,7 +64,7 @@ def value(out, **wanted):
 def test_figures_equal_a_direct_onnxruntime_loop(out, file, chips_folder):
     test = data.read(chips_folder, crop=CROP).split("test")
     right = answers(file, test.images) == test.labels
-    deltas = {"offset_up": 16 / 255, "mine": 0.05}
+    deltas = {"offset_up": 20 / 255, "mine": 0.05}
     for name in "query", "white_box":
         deltas[name] = perturbations.load(next(out.glob(f"perturbations/{name}*"))).delta
     for attack, delta in deltas.items():
@@ -86,7 +87,7 @@ def test_the_csv_summary_table_and_predictions_agree_on_every_rung(out):
         tried = fooled[rungs == rung]
         worst = tried.any(0).mean() if rung == "per_image" else tried.mean(1).max()
         assert value(out, attack="worst_case", rung=rung) == pytest.approx(worst, abs=1e-6)
-        assert model["rungs"][rung]["16/255"]["fooling"]["value"] == pytest.approx(worst, abs=1e-6)
+        assert model["rungs"][rung]["20/255"]["fooling"]["value"] == pytest.approx(worst, abs=1e-6)
         assert f"{100 * worst:.1f}" in line.split("&")[3]
 
 
@@ -96,7 +97,7 @@ def test_the_reported_accuracy_holds_for_the_saved_images(out, file, chips_folde
     saved, clean = (data.read(path, crop=CROP).split("test") for path in (folder, chips_folder))
     reported = value(out, attack="worst_case", rung=rung, metric="accuracy")
     assert np.mean(answers(file, saved.images) == saved.labels) == pytest.approx(reported, abs=1e-6)
-    assert abs(saved.images - clean.images).max() <= 16 / 255 + 1e-6
+    assert abs(saved.images - clean.images).max() <= 20 / 255 + 1e-6
 
 
 def test_names_stay_text_and_the_report_says_how_the_model_is_fed(out):
@@ -106,7 +107,7 @@ def test_names_stay_text_and_the_report_says_how_the_model_is_fed(out):
 
 def test_the_gate_sets_the_exit_status(fbua, auditing, out):
     fooled = value(out, attack="worst_case", rung="controls")
-    controls = *auditing, "--only", "controls", "--effort", "quick", "--fail-above"
+    controls = *auditing, "--only", "controls", "--eps", "20/255", "--fail-above"
     assert 0.1 < fooled < 0.9
     assert (fbua(*controls, fooled + 0.01)[0], fbua(*controls, fooled - 0.01)[0]) == (0, 1)
 

@@ -40,7 +40,7 @@ def plugin(tmp_path, monkeypatch):
 def test_the_per_image_example_is_fgsm(plugin):
     model = linear(np.random.default_rng(0).normal(size=(CROP**2, 3)))
     arguments = jax.random.key(0), model, random_batch(3), 0.1
-    assert attacks.is_per_image("mine:one_step")
+    assert attacks.find("mine:one_step").kind == "per_image"
     np.testing.assert_allclose(
         sys.modules["mine"].one_step(*arguments), attacks.fgsm()(*arguments), atol=1e-6
     )

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 import toys
@@ -77,7 +78,6 @@ def test_every_table_is_there_and_names_stay_text(study):
     assert {(row["fold"], row["defence"]) for row in held_out} == {
         (fold, defence) for fold in "01" for defence in defences
     }
-    assert all(float(r["low"]) <= float(r["value"]) <= float(r["high"]) for r in results(out))
     page = (out / "report.html").read_text("utf-8")
     assert "<b>spotter" not in page and "&lt;b&gt;spotter" in page
 
@@ -92,8 +92,17 @@ def test_figures_can_be_recomputed_from_the_saved_detections(study, folder):
     (number,) = [n for n, trial in enumerate(trials) if wanted.items() <= trial.items()]
     rows = trials[number]["scenes"]
     found = [detections[(places == (number, row)).all(1)] for row in rows]
-    ap = measure([scenes[ids[row]].boxes for row in rows], found).ap[0, 0]
-    assert value(out, study="attacks", attack="noe", metric="ap") == pytest.approx(ap, abs=1e-5)
+    truth = [scenes[ids[row]].boxes for row in rows]
+
+    def ap(drawn):
+        return measure([truth[n] for n in drawn], [found[n] for n in drawn]).ap[0, 0]
+
+    (row,) = results(out, study="attacks", attack="noe", metric="ap", condition="")
+    assert float(row["value"]) == pytest.approx(ap(range(len(rows))), abs=1e-5)
+    draws = np.random.default_rng(0).integers(len(rows), size=(150, len(rows)))
+    low, high = np.quantile(list(map(ap, draws)), [0.025, 0.975])
+    interval = float(row["low"]), float(row["high"])
+    assert interval == pytest.approx((low, high), abs=(high - low) / 4)
 
 
 def test_other_settings_redo_only_what_depends_on_them(study, fbua):
@@ -103,29 +112,33 @@ def test_other_settings_redo_only_what_depends_on_them(study, fbua):
 
     assert not pending()
     jobs = pending("--candidates", 2)
-    assert {kind for kind, _ in jobs} == {"attack", "tune", "score"}
+    assert {kind for kind, _ in jobs} == {"attack", "tune", "test", "score"}
     assert all("noe" in label for _, label in jobs)
 
 
 def test_a_saved_perturbation_and_a_substitute_join_the_table(study, fbua, detector, tmp_path):
     out, arguments = study
     (file,) = out.glob("perturbations/*.npz")
-    more = "--perturbation", file, "--substitutes", detector, "--attack", "fgsm"
+    trained = models.load(detector, frozen=False, allow=["toys:Spotter"])
+    mirrored = jax.tree.map(lambda x: x[::-1, ::-1] if x.ndim == 4 else x, trained.variables)
+    models.save(replace(trained, variables=mirrored), tmp_path / "mirror")
+    substitutes = "--substitutes", detector, tmp_path / "mirror"
+    more = "--perturbation", file, *substitutes, "--attack", "fgsm"
     places = "--study", "attacks", "--store", out / "store", "--out", tmp_path
     assert fbua(*overriding(*arguments, *more, *places))[0] == 0
     assert value(tmp_path, attack=file.stem) == value(out, study="attacks", attack="df_uap")
-    assert (
-        len({row["value"] for row in results(tmp_path, attack="fgsm", metric="ap", condition="")})
-        == 1
+    white_box, from_itself, from_mirror = (
+        value(tmp_path, attack="fgsm", metric="ap", substitute=name)
+        for name in ("", detector.name, "mirror")
     )
+    assert white_box == from_itself < from_mirror
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--size", 100], "multiple of 32"),
+        (["--size", 100, "--victims", "yolov3"], "multiple of 32"),
         (["--size", 96], "--size 64"),
-        (["--crop", 64], "--size"),
         (["--folds", 6], "1 to 5"),
         (["--attack", "ddn"], "mi_fgsm"),
         (["--victims", "aconvnet"], "classifier"),

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import toys
+from scipy.stats import binomtest
 from toys import CLASSES, CROP, overriding, results
 
 from fbua_jax import attacks, data, models, perturbations
@@ -91,7 +92,12 @@ def test_the_csv_has_its_columns_every_study_and_every_control(out):
     assert {row["study"] for row in rows} == studies
     for name in "transfer", "budgets", "interference", "targeted":
         assert {row["attack"] for row in results(out, study=name)} > set(attacks.CONTROLS)
-    assert all(0 <= float(r["low"]) <= float(r["value"]) <= float(r["high"]) <= 1 for r in rows)
+    for row in rows:
+        count = int(row["n"])
+        interval = binomtest(round(float(row["value"]) * count), count).proportion_ci(
+            0.95, "wilson"
+        )
+        assert (float(row["low"]), float(row["high"])) == pytest.approx(interval, abs=1e-4)
 
 
 def test_class_rates_follow_from_the_kept_predictions(out):

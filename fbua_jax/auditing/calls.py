@@ -123,6 +123,7 @@ def run_hardening(model: Any, data: Any, options: HardenOptions, out: Path | Non
 
 @contextmanager
 def _engine(options: AuditOptions, out: Path | None, files: Sequence[str]) -> Iterator[Engine]:
+    options.check()
     if out:
         check_free(out, (*STUDY_FILES, record.FILE, *files))
     if folder := options.store or (out and out / "store"):

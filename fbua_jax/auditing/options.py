@@ -52,7 +52,8 @@ class AuditOptions(ChipOptions):
     store: Path | None = None
     """Where finished jobs are kept. By default OUT/store."""
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """Refuse options that make no sense, before any work."""
         require_known("norm", self.norm, get_args(Norm))
         require_known("effort", self.effort, get_args(Effort))
         for rung in self.only:
@@ -111,6 +112,6 @@ class HardenOptions(AuditOptions):
     rate: float | None = None
     """The peak learning rate."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        super().check()
         require(self.norm == "linf", "Hardening trains in the linf norm. Audit the result in l2.")

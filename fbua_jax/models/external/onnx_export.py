@@ -55,6 +55,6 @@ def _import_jax2onnx() -> Any:
         raise InputError(
             f"Exporting needs jax2onnx 0.20 or later on jax 0.11. Here, on jax {jax.__version__}: "
             f"{one_line(error).rstrip('.')}. The export extra installs both: "
-            "pip install 'fbua-jax[export]', or in a clone pip install '.[export]'."
+            "VENV=.venv-export ./install.sh export"
         ) from error
     return jax2onnx
