@@ -1,5 +1,6 @@
 import os
 import tempfile
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,11 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(_CACHE.name, "compiled") 
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 # Two devices on any machine, so that jobs run side by side and batches are split, as for users.
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+# On a GPU, comparisons with NumPy need true float32, and those between runs the same order of sums.
+if find_spec("jax_plugins"):
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    os.environ["XLA_FLAGS"] = "--xla_gpu_deterministic_ops=true"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")

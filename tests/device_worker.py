@@ -53,7 +53,9 @@ whole = type(frozen)(frozen.variables, frozen.apply, micro_batch=64)
 work = [
     flops_on_one_device(gradients, model.variables, key, batch),
     flops_on_one_device(attack.step, attack.init(key, shape), whole, batch),
-    flops_on_one_device(partial(evaluate.over_rows, evaluate.logits_of), whole, batch),
+    flops_on_one_device(
+        partial(evaluate.loop.over_rows, evaluate.classify.logits_of), whole, batch
+    ),
 ]
 leaves = jax.tree.leaves_with_path(jax.device_get(found))
 np.savez(sys.argv[1], work=work, **{jax.tree_util.keystr(path): leaf for path, leaf in leaves})

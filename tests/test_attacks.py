@@ -16,6 +16,7 @@ from fbua_jax.attacks.smooth import layout
 from fbua_jax.data import Chips
 from fbua_jax.settings import Crafting
 
+UNIVERSAL = [name for name, method in attacks.ATTACKS.items() if method.kind == "universal"]
 KEY = jax.random.key(0)
 WEIGHTS = np.random.default_rng(0).normal(size=(16, 3))
 
@@ -77,7 +78,7 @@ def test_objectives_equal_the_papers_equations():
 @pytest.mark.parametrize(
     ("norm", "classes", "shape"), [("linf", 2, (4, 4, 1)), ("l2", 3, (2, 4, 2))]
 )
-@pytest.mark.parametrize("name", attacks.ATTACKS)
+@pytest.mark.parametrize("name", UNIVERSAL)
 def test_every_attack_moves_and_stays_in_budget(name, norm, classes, shape):
     model, threat = linear(WEIGHTS[:, :classes], 1), Threat(0.05, norm)
     attack, chips = attacks.named(name, threat), chips_for(model)
@@ -92,7 +93,7 @@ def test_every_attack_moves_and_stays_in_budget(name, norm, classes, shape):
     assert np.isfinite(info.loss) and (delta != first.delta).any()
 
 
-@pytest.mark.parametrize("name", attacks.ATTACKS)
+@pytest.mark.parametrize("name", UNIVERSAL)
 def test_constant_logits_are_a_failure_and_not_nan(name):
     model = linear(np.zeros((16, 3)))
     made = craft(
@@ -116,7 +117,7 @@ def test_seeds_and_budgets_vmap(name):
 
 @pytest.mark.parametrize(("name", "halved_at"), [("fff", 300), ("gd_uap", 1)])
 def test_saturated_perturbations_are_halved(name, halved_at):
-    attack = attacks.ATTACKS[name](Threat(0.25), optax.sgd(0.0))
+    attack = getattr(attacks, name)(Threat(0.25), optax.sgd(0.0))
     state = replace(attack.init(KEY, (4, 4, 1)), delta=jnp.full((4, 4, 1), 0.25))
     step, sizes = jax.jit(attack.step), []
     for _ in range(halved_at + 1):

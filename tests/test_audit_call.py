@@ -125,7 +125,7 @@ def test_a_random_model_is_named_and_a_transposed_one_is_noticed():
         (MODEL, DATA, {"eps": 8}, "8/255"),
         (3, DATA, {}, "not a model"),
         ([], DATA, {}, "no model"),
-        (MODEL, (255 * TRAIN[0], TRAIN[1]), {}, "255"),
+        (MODEL, (255 * TRAIN[0], TRAIN[1]), {}, "--scale 255"),
         (MODEL, (arrays(90)[0], np.arange(90) % 3), {}, "2 scores for 3 classes"),
     ],
 )

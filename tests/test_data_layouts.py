@@ -9,7 +9,8 @@ import pytest
 import tyro
 from PIL import Image
 
-from fbua_jax.cli.data import Data
+from fbua_jax.cli.data import run
+from fbua_jax.cli.options import Data
 from fbua_jax.data import files, read
 from fbua_jax.errors import InputError
 
@@ -168,7 +169,7 @@ def test_limits_on_count_and_size(tmp_path, monkeypatch):
 
 
 def fbua_data(*args):
-    tyro.cli(Data, args=[*map(str, args), "--crop", "4"]).run()
+    run(tyro.cli(Data, args=[*map(str, args), "--crop", "4"]))
 
 
 def test_json_has_counts_brightness_and_duplicates(tmp_path, capsys):

@@ -62,7 +62,7 @@ def test_mistakes_get_a_message_and_lose_nothing(fbua, hardening, hardened):
     for arguments, message in [
         (["--model", hardened], "would be replaced"),
         (["--model", "linear_toys:scores"], "linear_toys:scores"),
-        (["--model", "yolov3", "--crop", 24, "--size", 64], "--size"),
+        (["--model", "yolov3", "--crop", 24, "--size", 64], "is a detector"),
         (["--model", "nope"], "Unknown model"),
         (["--eps", 16], "16/255"),
         (["--defence", "pdg"], "pgd"),
@@ -83,9 +83,9 @@ SMALL = {"eps": 32 / 255, "only": "controls", "effort": "quick", "rate": 0.02, "
 def test_an_onnx_file_comes_back_harder_with_the_same_inputs_and_outputs(shortcut_folder, tmp_path):
     splits = data.read(shortcut_folder, crop=CROP)
     train, test = splits.split("train"), splits.split("test")
-    # It reads only the brightness, which is the shortcut.
+    # It reads only the brightness, which is the shortcut, and a wide margin would stall training.
     levels = np.array([train.images[train.labels == label].mean() for label in range(3)])
-    weights = {"w": np.tile(800 * levels / CROP**2, (CROP**2, 1)), "b": -400 * levels**2}
+    weights = {"w": np.tile(80 * levels / CROP**2, (CROP**2, 1)), "b": -40 * levels**2}
     nodes, shape = "f = Flatten(x) y = Gemm(f, w, b)", ("n", 1, CROP, CROP)
     file = onnx_toys.write(tmp_path / "m.onnx", nodes, weights, shape)
     content = file.read_bytes()

@@ -103,7 +103,7 @@ def test_freezing_keeps_outputs_and_drops_the_norms(tiny):
 
 @pytest.mark.parametrize("images", [1, 16])
 def test_kernels_transformed_by_freezing_give_the_plain_gradients(images):
-    model = models.create("toys:Wide", KEY, 3, CROP)
+    model = models.create("toys:Wide", KEY, 3, CROP, tuned=True)
     plain = models.build("toys:Wide", 3, CROP, tuned=False).bind(model.variables, ())
     frozen, x = models.freeze(model), random_batch(images).images
     assert jax.tree.leaves(frozen.cached[TRANSFORMED])
@@ -178,7 +178,8 @@ def test_aconvnet_keeps_its_weights_at_any_size_and_its_tuned_layers_agree():
 
 
 def test_edits_to_a_frozen_model_take_effect():
-    frozen, images = models.freeze(models.create("toys:Wide", KEY, 3, CROP)), random_batch(1).images
+    frozen = models.freeze(models.create("toys:Wide", KEY, 3, CROP, tuned=True))
+    images = random_batch(1).images
     plain = models.build("toys:Wide", 3, CROP, tuned=False)
 
     def squared(model):

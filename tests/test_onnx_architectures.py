@@ -5,6 +5,7 @@ import pytest
 from onnx_toys import logits_and_gradient, opened
 
 from fbua_jax import models
+from fbua_jax.core.devices import on_cpu
 
 torch = pytest.importorskip("torch")
 vision = pytest.importorskip("torchvision.models")
@@ -60,7 +61,7 @@ def test_scores_and_gradients_match_pytorch(make, dynamo, tmp_path):
     external = opened(file, images)
     assert external.model, external.no_gradient
     frozen = models.freeze(external.model)
-    assert bool(frozen.cached) == (make is resnet)  # the kernels in Winograd's form
+    assert bool(frozen.cached) == (make is resnet and on_cpu())  # kernels in Winograd's form
     logits, gradient = logits_and_gradient(frozen, images, cotangent.numpy())
     for got, wanted in [
         (external.predict(images), expected.detach().numpy()),

@@ -61,7 +61,7 @@ def test_our_export_has_our_gradients_and_describes_its_input(name, tmp_path):
 def test_an_export_that_cannot_run_names_the_versions_that_can(monkeypatch):
     model = random_model("toys:Tiny")
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
-    with pytest.raises(InputError, match=r"jax 0\.11.*\[export\]"):
+    with pytest.raises(InputError, match=r"jax 0\.11.*install.sh export"):
         to_onnx(model)
     monkeypatch.setitem(sys.modules, "jax2onnx", sys)
     monkeypatch.setitem(sys.modules, "flax.nnx", None)

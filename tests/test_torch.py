@@ -101,8 +101,9 @@ def test_the_manuals_round_trip(fbua, shortcut_folder, tmp_path, monkeypatch):
     Path("sar_net.py").write_text(source, "utf-8")
     subprocess.run([sys.executable, "sar_net.py", shortcut_folder], check=True)
     small = "--data", shortcut_folder, "--crop", CROP, "--only", "controls", "--eps", "32/255"
-    for line in re.findall(r"^fbua (.*)", page.replace("\\\n", " "), re.M):
-        assert fbua(*overriding(*shlex.split(line), *small))[0] == 0
+    for line in re.findall(r"^fbua (.* --.*)", page.replace("\\\n", " "), re.M):
+        status, _, errors = fbua(*overriding(*shlex.split(line), *small))
+        assert status == 0, errors
     before, after = (
         max(float(row["value"]) for row in results(out, metric="fooling", condition=""))
         for out in (Path("runs/before"), Path("runs/after"))

@@ -85,8 +85,8 @@ def differences_table(named: Mapping[str, Verdict]) -> Table:
             f"{name_of[each.model]} − {name_of[each.reference]}",
             each.rung + " (failed)" * each.failed,
             show_eps(each.threat.eps) if each.threat else "",
-            Cell(f"{100 * each.rate.value:+.1f}"),
-            f"{100 * each.rate.low:+.1f} to {100 * each.rate.high:+.1f}",
+            Cell(f"{100 * each.rate.value:+z.1f}"),
+            f"{100 * each.rate.low:+z.1f} to {100 * each.rate.high:+z.1f}",
         ]
         for each in differences(list(named.values()))
     ]

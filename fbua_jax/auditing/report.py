@@ -38,7 +38,7 @@ def hardening_report(
     lines = [
         done,
         f"Clean accuracy on {old.n:,} held-out chips of {before.model.data.name} went from "
-        f"{old.value:.1%} to {new.value:.1%} ({100 * (new.value - old.value):+.1f} points).",
+        f"{old.value:.1%} to {new.value:.1%} ({100 * (new.value - old.value):+z.1f} points).",
         before.model.feeding,
         *[line for threat in threats for line in _gains(before, after, threat)],
     ]

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -39,6 +40,11 @@ _CPU_OPTIONS = {
 def on_cpu() -> bool:
     """Whether JAX runs on a CPU, which decides between the tuned layers and the plain ones."""
     return jax.default_backend() == "cpu"
+
+
+def true_float32() -> AbstractContextManager:
+    """A context for tracing reported figures. By default a GPU rounds products to 10 bits."""
+    return jax.default_matmul_precision(None if on_cpu() else "highest")
 
 
 def tuned_jit[T](function: Callable[..., T], **options: Any) -> Callable[..., T]:

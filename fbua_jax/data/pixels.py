@@ -86,7 +86,7 @@ def scaled(raster: Raster, scale: float | None) -> tuple[Pixels, str]:
         if high > white:
             raise InputError(
                 f"{origin} holds values up to {high:g}, outside [0, {white}]. Pass --scale with "
-                f"the magnitude that stands for white, such as --scale {high:g}."
+                f"the magnitude that stands for white, such as --scale {max(high, 255):g}."
             )
     if white != 1 or high > 1:
         values = np.minimum(values / np.float64(white), 1)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array
 
-from fbua_jax.core.devices import on_cpu
+from fbua_jax.core.devices import true_float32
 from fbua_jax.core.resizing import resize
 from fbua_jax.core.threat import Threat, is_eight_bit, perturb, project_each, whole_levels
 from fbua_jax.core.types import Batch, Images, Model, PerImage, Progress, silent
@@ -23,8 +23,7 @@ _BLOCK_PIXELS = BLOCK * 224**2
 
 
 def logits_of(model: Model, batch: Batch) -> Array:
-    """Score in true float32. By default a GPU rounds products to 10 bits."""
-    with jax.default_matmul_precision(None if on_cpu() else "highest"):
+    with true_float32():
         return model(batch.images).logits
 
 

@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from fbua_jax.core import boxes
+from fbua_jax.core.devices import true_float32
 from fbua_jax.core.threat import Threat, at_rms
 from fbua_jax.core.types import Batch, Images, Model, Output, PerImage, Progress, silent
 from fbua_jax.data import Scenes
@@ -44,7 +45,8 @@ def _blocks(scenes: Scenes, progress: Progress) -> Iterator[tuple[np.ndarray, Ba
 @cache  # one function for each limit, so that it compiles once
 def _detections(limit: int) -> Callable[[Model, Batch], Array]:
     def detections(model: Model, batch: Batch) -> Array:
-        output = model(batch.images)
+        with true_float32():
+            output = model(batch.images)
         require(output.boxes is not None, "This needs a detector, but the model is a classifier.")
         rows = Output(output.logits, (), output.boxes)
         return jax.vmap(partial(boxes.detections, limit=limit))(rows, batch.extent)

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, ScalarLike
 from scipy.constants import speed_of_light
-from scipy.signal.windows import taylor
 
 CENTRE_FREQUENCY = 9.6e9
 BANDWIDTH = 591e6
@@ -18,7 +17,6 @@ SCENE = 128  # pixels a side
 CARRIER = 2 * CENTRE_FREQUENCY / speed_of_light
 SAMPLES = round(2 * BANDWIDTH / speed_of_light * SCENE * PIXEL)
 BAND = (np.arange(SAMPLES) - SAMPLES // 2) / (SCENE * PIXEL)
-WINDOW = taylor(SAMPLES, nbar=4, sll=35)
 
 # The radar is below the picture, so range falls as the row number grows.
 CROSS_RANGES = (np.arange(SCENE) - SCENE // 2) * PIXEL

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fbua_jax.core.devices import tuned_jit
+from fbua_jax.core.devices import true_float32, tuned_jit
 from fbua_jax.core.types import Model
 from fbua_jax.models.external.scores import GRADIENT_DRAWS, Activation
 
@@ -41,7 +41,8 @@ def disagreement(
 
 
 def _logits(model: Model, images: np.ndarray) -> np.ndarray:
-    return tuned_jit(lambda model, images: model(images).logits)(model, images)
+    with true_float32():
+        return tuned_jit(lambda model, images: model(images).logits)(model, images)
 
 
 def _rms(x: np.ndarray) -> float:
