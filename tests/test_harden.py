@@ -83,10 +83,13 @@ SMALL = {"eps": 32 / 255, "only": "controls", "effort": "quick", "rate": 0.02, "
 def test_an_onnx_file_comes_back_harder_with_the_same_inputs_and_outputs(shortcut_folder, tmp_path):
     splits = data.read(shortcut_folder, crop=CROP)
     train, test = splits.split("train"), splits.split("test")
-    # It reads only the brightness, which is the shortcut, and a wide margin would stall training.
+    # It reads only its first map, the brightness, which is the shortcut.
     levels = np.array([train.images[train.labels == label].mean() for label in range(3)])
-    weights = {"w": np.tile(80 * levels / CROP**2, (CROP**2, 1)), "b": -40 * levels**2}
-    nodes, shape = "f = Flatten(x) y = Gemm(f, w, b)", ("n", 1, CROP, CROP)
+    kernels, head = np.random.default_rng(0).normal(0, 0.3, (8, 1, 3, 3)), np.zeros((8, 3))
+    kernels[0], head[0] = 1 / 9, 80 * levels
+    weights = {"k": kernels, "c": np.zeros(8), "w": head, "b": -40 * levels**2}
+    nodes = "m=Conv(x, k, c) r=Relu(m) p=GlobalAveragePool(r) f=Flatten(p) y=Gemm(f, w, b)"
+    shape = "n", 1, CROP, CROP
     file = onnx_toys.write(tmp_path / "m.onnx", nodes, weights, shape)
     content = file.read_bytes()
     result = harden(

@@ -19,10 +19,10 @@ SOURCES = {
 }
 # The version that each algorithm had when its code had this digest.
 REVIEWED = {
-    "simulate": (2, ""),
-    "train": (1, ""),
-    "attacks": (2, ""),
-    "evaluate": (2, ""),
+    "simulate": (2, "45639bab2bad"),
+    "train": (1, "ca14952fa5eb"),
+    "attacks": (3, "c3ffb59c6ce5"),
+    "evaluate": (2, "0f1e74ffa7fa"),
 }
 
 

@@ -65,5 +65,5 @@ def test_an_export_that_cannot_run_names_the_versions_that_can(monkeypatch):
         to_onnx(model)
     monkeypatch.setitem(sys.modules, "jax2onnx", sys)
     monkeypatch.setitem(sys.modules, "flax.nnx", None)
-    with pytest.raises(InputError, match=r"jax 0\.11.*\[export\]"):
+    with pytest.raises(InputError, match=r"jax 0\.11.*install.sh export"):
         to_onnx(model)

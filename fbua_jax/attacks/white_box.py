@@ -46,7 +46,7 @@ class _Plan(NamedTuple):
 
 
 _PLANS: dict[Effort, _Plan] = {
-    "quick": _Plan(1024, 0, 1, 10, 128, (_Round(3, 30, 256), _Round(1, 120, 256)), 0),
+    "quick": _Plan(1024, 0, 1, 10, 128, (_Round(2, 30, 256), _Round(1, 150, 256)), 0),
     "standard": _Plan(
         4096, 3, 1, 32, 256, (_Round(6, 100, 1024), _Round(2, 300, 2048), _Round(1, 400, 2048)), 3
     ),
