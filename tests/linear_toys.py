@@ -34,7 +34,7 @@ DATA = {"train": TRAIN, "test": TEST}
 
 def nearest_mean_file(file, side=CROP):
     """An ONNX file that answers with the nearest class mean of `toys.chips`."""
-    chips = toys.chips(40).cropped(side)
+    chips = toys.chips(40, side=max(side, 24)).cropped(side)
     means = np.stack([chips.images[chips.labels == i].mean(0).ravel() for i in range(3)])
     weights = {"w": means.T, "b": -(means**2).sum(1) / 2}
     return onnx_toys.write(file, "f = Flatten(x) y = Gemm(f, w, b)", weights, ("n", 1, side, side))

@@ -5,13 +5,17 @@ import re
 import shlex
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
+import nbformat
 import numpy as np
 import pytest
 import tyro
-from toys import CROP, linear, overriding, random_batch, results
+from linear_toys import nearest_mean_file
+from nbclient import NotebookClient
+from toys import CROP, chips, linear, overriding, random_batch, results, write_chips
 
 from fbua_jax import attacks
 from fbua_jax.cli import COMMANDS
@@ -25,6 +29,9 @@ def blocks(page, language):
 
 
 *PLUGINS, SCRIPT = blocks(ROOT / "docs/extending.md", "python")
+TRANSFER, AUDIT, HARDEN = (
+    shlex.split(line)[1:] for line in blocks(ROOT / "docs/extending.md", "bash")[0].splitlines()
+)
 
 
 @pytest.fixture
@@ -55,9 +62,8 @@ def test_vmap_and_pmap_run_on_four_devices(plugin):
 def test_plugins_reach_the_table_and_an_edit_redoes_only_its_rows(
     fbua, plugin, chips_folder, other_folder
 ):
-    (command,) = blocks(ROOT / "docs/extending.md", "bash")
     arguments = [
-        *shlex.split(command)[1:],
+        *TRANSFER,
         *["--mstar", chips_folder, "--substitute-data", other_folder, "--crop", CROP],
         *["--victims", "mine:Small", "--substitutes", "toys:Flat", "--study", "transfer"],
         *["--seeds", 0, "--steps", 3, "--epochs", 10],
@@ -70,14 +76,56 @@ def test_plugins_reach_the_table_and_an_edit_redoes_only_its_rows(
             r"^to do \S+ +(\w+) +(\S+)", fbua(*overriding(*arguments), "--dry-run")[1], re.M
         )
 
+    arguments += ["--attack", "mine:margin", "mine:sign_descent", "mine:one_step"]
     assert fbua(*overriding(*arguments))[0] == 0
     scored = {row["attack"] for row in results(Path("runs/transfer"), victim="mine:Small")}
-    assert scored > {"mine:margin", "mine:sign_descent", "cosine_uap", "offset_up"}
+    assert scored > {"mine:margin", "mine:sign_descent", "mine:one_step", "cosine_uap"}
     assert set(jobs_after_replacing("eps / 8", "eps / 4")) == {
         (kind, f"mine:{name}") for kind in ("craft", "score") for name in ("margin", "sign_descent")
-    }
+    } | {("score", "mine:one_step")}
     trained = [job for job in jobs_after_replacing("16, 32", "16, 24") if job[0] == "train"]
     assert trained == [("train", "mine:Small")]
+
+
+@pytest.mark.parametrize(
+    ("name", "rung"), [("sign_descent", "white_box"), ("one_step", "per_image")]
+)
+def test_a_plugin_attacks_in_an_audit_and_defends_in_a_hardening(
+    fbua, plugin, chips_folder, name, rung
+):
+    attack, file = f"mine:{name}", nearest_mean_file(Path("m.onnx"))
+    small = "--model", file, "--data", chips_folder, "--crop", CROP, "--only", "controls"
+    small += "--eps", "20/255", "--effort", "quick"
+    assert fbua(*overriding(*AUDIT, *small, "--attack", attack))[0] == 0
+    theirs, noise = (
+        results(Path("runs/audit"), attack=each, metric="fooling", condition="")[0]
+        for each in (attack, "uniform")
+    )
+    assert theirs["rung"] == rung and float(theirs["value"]) > float(noise["value"]) + 0.2
+    files = set()
+    for defence in attack, "none":
+        assert fbua(*overriding(*HARDEN, *small, "--defence", defence, "--epochs", 1))[0] == 0
+        assert results(Path("runs/hard"), defence=defence)
+        files.add(Path("runs/hard/model.onnx").read_bytes())
+    assert len(files) == 2
+
+
+def test_the_readme_audits_a_model_in_five_lines(tmp_path, monkeypatch, capsys):
+    (program,) = blocks(ROOT / "README.md", "python")
+    monkeypatch.chdir(tmp_path)
+    write_chips(Path("data/mstar"), 1, partial(chips, side=88))
+    nearest_mean_file(Path("mine.onnx"), 88)
+    exec(program, {})
+    assert program.count("\n") <= 5 and "Worst case found" in capsys.readouterr().out
+    assert results(Path("runs/audit"), rung="white_box", attack="worst_case")
+
+
+def test_the_notebook_runs(tmp_path):
+    notebook = nbformat.read(ROOT / "examples/audit.ipynb", 4)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("Worst case found" in each.get("data", {}).get("text/html", "") for each in shown)
+    assert results(tmp_path / "runs/notebook", rung="white_box", attack="worst_case")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
