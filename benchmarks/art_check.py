@@ -22,7 +22,7 @@ def main(model: Path, mstar: Path, eps: str = "16/255", chips: int = 200, passes
     module = load_weights(twin(name, size), size, weights_in_order(ours)).requires_grad_(False)
     shape, loss = (1, size, size), torch.nn.CrossEntropyLoss()
     victim = PyTorchClassifier(module, loss, shape, len(ours.classes), clip_values=(0, 1))
-    train, test = (data.read(mstar, crop=size).split(own) for own in ("train", "test"))
+    train, test = (data.read(mstar, crop=size).split(part) for part in ("train", "test"))
     rows = np.random.default_rng(0).permutation(len(train))[:chips]
     inner_attacks = {
         "fgsm": {"eps": budget},

@@ -70,7 +70,7 @@ def prepare(task: Task) -> Run:
         state, step = attack.init(key, task.images.shape[1:]), compile_step(attack.step)
         batches = [batch] * (_steps(task) if task.work == "df_uap" else 1)
         return _counting(
-            lambda: reduce(lambda state, own: step(state, frozen, own)[0], batches, state),
+            lambda: reduce(lambda state, batch: step(state, frozen, batch)[0], batches, state),
             sum(map(len, batches)),
         )
     by_row = {

@@ -43,11 +43,11 @@ def main(
     """
     print("| Work | Model | Size | Ours | Peer | Speed-up | Peer's setting ", end="")
     print("| First call, s | Peak GiB | Product, GFLOP/s | Our share |\n" + "|---" * 11 + "|")
-    for own in work:
-        tasks = [_task(own, name, size, batch) for size in sizes for name in models]
+    for kind in work:
+        tasks = [_task(kind, name, size, batch) for size in sizes for name in models]
         gains = [_compare(task, settings, rounds) for task in tasks if task]
         if gains:
-            print(f"| {own} | geometric mean | | | | {statistics.geometric_mean(gains):.2f}× |")
+            print(f"| {kind} | geometric mean | | | | {statistics.geometric_mean(gains):.2f}× |")
 
 
 def _task(work: Work, model: str, size: int, batch: int) -> Task | None:

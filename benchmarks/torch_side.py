@@ -120,7 +120,7 @@ def _noe(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Callable:
     @torch.no_grad()
     def one_round() -> torch.Tensor:
         tried = [(x + EPS / 2 * torch.randn_like(x)).clamp(0, 1) for _ in range(CANDIDATES)]
-        worst = torch.stack([_losses(model(own), y) for own in tried]).argmax(0)
+        worst = torch.stack([_losses(model(each), y) for each in tried]).argmax(0)
         return torch.stack(tried)[worst, torch.arange(len(x))]
 
     return one_round

@@ -51,8 +51,8 @@ class Preset:
         brightness: bool = False,
     ) -> Recipe:
         recipe = self.recipes.get(architecture, self.recipe)
-        own = round(recipe.epochs * (self.simulated_share if simulated else 1))
-        return replace(recipe, epochs=own if epochs is None else epochs, brightness=brightness)
+        usual = round(recipe.epochs * (self.simulated_share if simulated else 1))
+        return replace(recipe, epochs=usual if epochs is None else epochs, brightness=brightness)
 
     def crafting_of(self, attack: str) -> Crafting:
         return self.craftings.get(attack, self.crafting)
