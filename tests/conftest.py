@@ -10,6 +10,7 @@ _CACHE = tempfile.TemporaryDirectory()
 os.environ["XDG_CACHE_HOME"] = _CACHE.name
 os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(_CACHE.name, "compiled")  # noqa: PTH118
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each subprocess compiles JAX's source anew
 # Two devices on any machine, so that jobs run side by side and batches are split, as for users.
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 # On a GPU, comparisons with NumPy need true float32, and those between runs the same order of sums.
@@ -20,6 +21,16 @@ if find_spec("jax_plugins"):
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compile_quickly(request):
+    """Toy programs take far longer to optimise than to run, so most files do without."""
+    import jax
+
+    quickly = not request.node.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", quickly)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quickly)
 
 
 @pytest.fixture

@@ -17,6 +17,8 @@ from fbua_jax.evaluate import conditions
 from fbua_jax.presets import PRESETS
 from fbua_jax.settings import Crafting
 
+pytestmark = pytest.mark.optimised
+
 RUNGS = ["controls", "transfer", "query", "white_box", "per_image"]
 
 

@@ -74,6 +74,8 @@ assert "jax" not in sys.modules
 import jax
 before = dict(os.environ), dict(jax.config.values)
 from fbua_jax import *
+
+pytestmark = pytest.mark.optimised
 assert before[0] == os.environ and before[1].items() <= jax.config.values.items()
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).stderr == b""

@@ -120,7 +120,8 @@ def test_the_readme_audits_a_model_in_five_lines(tmp_path, monkeypatch, capsys):
     assert results(Path("runs/audit"), rung="white_box", attack="worst_case")
 
 
-def test_the_notebook_runs(tmp_path):
+def test_the_notebook_runs(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     notebook = nbformat.read(ROOT / "examples/audit.ipynb", 4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [output for cell in notebook.cells for output in cell.get("outputs", ())]

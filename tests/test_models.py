@@ -13,6 +13,8 @@ from fbua_jax.core.plugins import fingerprint
 from fbua_jax.models.layers import TRANSFORMED, BatchNorm, Conv, leaky_relu, max_pool, relu, relu6
 from fbua_jax.settings import Preprocessing
 
+pytestmark = pytest.mark.optimised
+
 KEY = jax.random.key(0)
 TABLE_3 = {
     "alexnet": 58_299_082,

@@ -7,6 +7,8 @@ from onnx_toys import logits_and_gradient, opened
 from fbua_jax import models
 from fbua_jax.core.devices import on_cpu
 
+pytestmark = pytest.mark.optimised
+
 torch = pytest.importorskip("torch")
 vision = pytest.importorskip("torchvision.models")
 nn = torch.nn

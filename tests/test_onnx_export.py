@@ -14,6 +14,8 @@ from fbua_jax.models.external.onnx import description
 from fbua_jax.models.external.onnx_export import to_onnx
 from fbua_jax.settings import Preprocessing
 
+pytestmark = pytest.mark.optimised
+
 PIXELS = Preprocessing(resize=(40, 64), channels=2, mean=0.2, std=0.3)
 # All eight take two minutes.
 NAMES = CLASSIFIERS if os.environ.get("EXPORT_ALL") else ["shufflenet_v2"]

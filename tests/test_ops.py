@@ -9,6 +9,8 @@ from jax import lax
 from fbua_jax.models import ops
 from fbua_jax.models.ops import winograd
 
+pytestmark = pytest.mark.optimised
+
 rng = np.random.default_rng(0)
 
 

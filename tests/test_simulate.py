@@ -27,6 +27,8 @@ from fbua_jax.simulate.solids import blocked, corners, half_spaces
 from fbua_jax.simulate.terrain import shadow, speckle
 from fbua_jax.simulate.worlds import build_world
 
+pytestmark = pytest.mark.optimised
+
 LIGHT = 299_792_458.0
 WAVELENGTH = LIGHT / 9.6e9
 AZIMUTHS = 12
