@@ -10,6 +10,7 @@ from fbua_jax import Threat, attacks, evaluate, models, split_cores
 from fbua_jax.attacks.crafting import craft
 from fbua_jax.core.types import Progress
 from fbua_jax.data import Chips
+from fbua_jax.evaluate.classify import blocks
 from fbua_jax.settings import Crafting, Recipe
 from fbua_jax.train.loop import train
 
@@ -21,14 +22,15 @@ def main() -> None:
     split_cores()
     model, threat = models.create("aconvnet", jax.random.key(0)), Threat()
     frozen, attack = models.freeze(model), attacks.df_uap(threat)
+    predict = evaluate.predictor(frozen)
     loops: dict[str, Loop] = {
         "training": lambda chips, tell: train(model, chips, Recipe(epochs=1), progress=tell),
         "crafting": lambda chips, tell: craft(
             attack, frozen, chips, threat, Crafting(epochs=1), progress=tell
         ),
-        "scoring": lambda chips, tell: evaluate.scores(
-            [evaluate.predictor(frozen)], chips.images, progress=tell
-        ),
+        "scoring": lambda chips, tell: [
+            predict(block.images) for block in blocks(chips.images, progress=tell)
+        ],
     }
     few, many = (_chips(count, model.classes) for count in (_FEW, 10 * _FEW))
     print(f"| Loop | {len(few):,} chips | {len(many):,} chips |\n|---|--:|--:|")

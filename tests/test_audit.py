@@ -102,6 +102,12 @@ def test_the_reported_accuracy_holds_for_the_saved_images(out, file, chips_folde
     assert abs(saved.images - clean.images).max() <= 20 / 255 + 1e-6
 
 
+def test_saved_images_are_not_swept_away_by_their_own_audit(fbua, auditing, out):
+    (folder,) = out.glob("images/*/controls")
+    status, _, errors = fbua(*overriding(*auditing, "--data", folder, "--out", out))
+    assert status == 2 and "would be replaced" in errors and list(folder.rglob("*.png"))
+
+
 def test_names_stay_text_and_the_report_says_how_the_model_is_fed(out):
     page = (out / "report.html").read_text("utf-8")
     assert "<b>x" not in page and f"&lt;b&gt;x is fed the central {CROP} px" in page
@@ -126,6 +132,11 @@ def test_a_crash_has_a_status_of_its_own(fbua, auditing, monkeypatch):
         (["--fail-above", 30], "fraction"),
         (["--min-accuracy", "clean=95"], "fractions"),
         (["--min-accuracy", "query=0.5", "--only", "controls"], "leaves out"),
+        (
+            ["--min-accuracy", "per_image=0.5", "--only", "controls", "--attack", "fgsm"],
+            "leaves out",
+        ),
+        (["--min-accuracy"], "needs a value"),
         (["--queries", 5], "1000"),
         (["--limit", 0], "--limit"),
         (["--attack", "fgms"], "fgsm"),

@@ -77,6 +77,12 @@ def test_a_limit_takes_a_seeded_sample_of_each_class():
     assert counts(0) == counts(0) != counts(1) and counts(0)[0] == [20, 10, 10]
 
 
+def test_numpy_scalars_serve_as_keywords():
+    spread = {"mean": [np.float32(0)], "std": np.ones(1), "crop": [np.int64(6), np.int64(8)]}
+    result = audit(scores, {"test": TEST}, only="controls", eps=np.float32(0.25), **spread)
+    assert result.summary["models"][0]["preprocessing"]["mean"] == [0]
+
+
 def test_rungs_that_lack_gradients_or_training_images_are_not_tested():
     result = audit(scores, {"test": TEST}, only=["controls", "query", "per_image"])
     (model,) = result.summary["models"]

@@ -6,10 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import toys
-from linear_toys import DATA, MODEL, TEST, distances, scores
+from linear_toys import DATA, MODEL, SIGNS, TEST, distances, scores
 from PIL import Image
 
-from fbua_jax import audit
+from fbua_jax import Output, audit
+from fbua_jax.attacks import ATTACKS
+from fbua_jax.attacks.crafting import Crafted
 
 EPS = 0.1
 FOOLED = float(np.mean(distances(TEST[0]) < EPS))  # by the best per-image attack
@@ -18,6 +20,12 @@ PASSED, FAILED, CANNOT_JUDGE = 0, 1, 2
 
 def rounding(variables, images):
     return MODEL.apply(variables, jnp.round(255 * images) / 255)
+
+
+def decoy(variables, images):
+    """It answers as `rounding` does, but has the gradient of another model."""
+    other = MODEL.apply(variables, images[:, :, ::-1] * np.linspace(-1, 1, 6)[:, None, None])
+    return Output(rounding(variables, images).logits + 1e-3 * other.logits)
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +56,23 @@ def test_a_pass_names_a_worse_figure_that_was_not_judged(gate):
 
 
 @pytest.mark.parametrize("rung", ["white_box", "per_image"])
-def test_a_hidden_gradient_never_passes(gate, rung):
-    result = gate(replace(MODEL, apply=rounding), only=rung, fail_above=0.9)
+@pytest.mark.parametrize("hidden", [rounding, decoy])
+def test_a_hidden_gradient_never_passes(gate, hidden, rung):
+    result = gate(replace(MODEL, apply=hidden), only=rung, fail_above=0.9)
     assert result.status == CANNOT_JUDGE and result.passed is False
     worst = [row for row in result.rows if row["attack"] == "worst_case"]
     assert {row["condition"] for row in worst} == {"never moved"}
+
+
+def test_a_floor_on_a_rung_that_fell_short_never_passes(gate, tmp_path, monkeypatch):
+    np.savez(tmp_path / "strong.npz", delta=0.25 * SIGNS)
+    idle = Crafted(np.zeros_like(SIGNS), 1, moved=True)
+    search = replace(ATTACKS["query"], build=lambda *_, **__: idle)
+    monkeypatch.setitem(ATTACKS, "query", search)
+    asked = {"eps": 0.25, "only": ["query", "per_image"], "perturbation": tmp_path / "strong.npz"}
+    assert gate(**asked, store=None, min_accuracy={"per_image": 0}).status == PASSED
+    floors = {"query": 0.9, "per_image": 0}
+    assert gate(**asked, store=None, min_accuracy=floors).status == CANNOT_JUDGE
 
 
 def test_a_constant_classifier_never_passes(gate):

@@ -142,6 +142,9 @@ def test_two_band_oblong_chips_go_through_train_audit_and_harden(two_bands, tmp_
     shapes = {perturbations.load(file).delta.shape for file in tmp_path.glob("perturbations/*")}
     assert shapes == {(40, 64, 2)}
     images = data.read(two_bands / "chips", crop=(40, 64)).split("test").images
+    again = harden(tmp_path, two_bands / "chips", allow="toys:Flat", **SMALL | {"epochs": 1})
+    with pytest.raises(InputError, match="would be replaced"):
+        again.save(tmp_path)
     saved = models.load(tmp_path, allow=["toys:Flat"])
     np.testing.assert_allclose(saved(images).logits, result.model(images).logits, atol=1e-5)
     assert not np.allclose(saved(images).logits, model(images).logits, atol=1e-3)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import ndimage, stats
 from toys import linear, random_batch
 
 from fbua_jax import InputError, evaluate
@@ -65,4 +65,7 @@ def test_filters_equal_brute_force():
     np.testing.assert_allclose(
         interfere("gaussian_filter", x, rows, 0)[:, 3, 3, 0], blurred, rtol=1e-5
     )
+    oblong = np.random.default_rng(0).random((2, 9, 5, 2), np.float32)
+    expected = ndimage.median_filter(oblong, 7, axes=(1, 2))
+    np.testing.assert_array_equal(interfere("median_filter", oblong, rows, 0), expected)
     assert (interfere("median_filter", x, rows, 0)[:, 3, 3, 0] == np.median(x, (1, 2, 3))).all()

@@ -128,11 +128,8 @@ def test_a_random_model_with_a_true_gradient_passes_the_check():
     def noisy(images):
         return predict(images) + rng.normal(0, 1, (len(images), 2))
 
-    def gradient(sign):
-        return lambda row, delta: sign * (2 * sample.labels[row] - 1) * STRIPES
-
-    assert predicts_changes(gradient(1), noisy, sample, THREAT.eps, rng)
-    assert not predicts_changes(gradient(-1), noisy, sample, THREAT.eps, rng)
+    assert predicts_changes(stripe_model(), noisy, sample, THREAT, rng)
+    assert not predicts_changes(stripe_model(through=-1), noisy, sample, THREAT, rng)
 
 
 def test_labels_alone_give_the_query_search_no_slope():

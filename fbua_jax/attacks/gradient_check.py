@@ -3,11 +3,13 @@
 Athalye et al., Obfuscated Gradients Give a False Sense of Security, 2018.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from fbua_jax.attacks.searching import Sample
+from fbua_jax.attacks.white_box_step import BATCH, MARGIN, Run, method_for, step
+from fbua_jax.core.devices import spread
+from fbua_jax.core.threat import Threat
+from fbua_jax.core.types import Batch, Model
 from fbua_jax.evaluate.classify import Predictor
 
 _CHIPS, _DIRECTIONS = 16, 8
@@ -17,22 +19,26 @@ _AGREEMENT = 0.35  # four deviations above chance
 
 
 def predicts_changes(
-    gradient: Callable[[int, np.ndarray], np.ndarray],
-    predict: Predictor,
-    sample: Sample,
-    eps: float,
-    rng: np.random.Generator,
+    model: Model, predict: Predictor, sample: Sample, threat: Threat, rng: np.random.Generator
 ) -> bool:
     """Whether the gradient tells how the margin really changes along random directions.
 
     Args:
-        gradient: Takes a row of `sample` and a δ, and returns the gradient of that chip's margin.
-        predict: The model.
+        model: A frozen classifier.
+        predict: Its true scores.
         sample: Chips that it gets right.
-        eps: The budget, which sets the scale of the test.
+        threat: Its budget sets the scale of the test.
         rng: Draws the directions.
     """
-    shape, reach = sample.images.shape[1:], max(eps, _LEAST_REACH)
+    shape, reach = sample.images.shape[1:], max(threat.eps, _LEAST_REACH)
+    method = method_for(MARGIN, None, shape, sample.gain, threat)
+
+    def gradient(row: int, delta: np.ndarray) -> np.ndarray:
+        # A whole batch of one chip: no second program, and a random model's draws average out.
+        copies = np.full(BATCH, row)
+        run, batch = Run(delta, 0 * delta), Batch(sample.images[copies], sample.labels[copies])
+        return np.asarray(spread(step)(run, method, np.float32(0), model, batch)[1])
+
     rows = np.resize(sample.first(_CHIPS), _CHIPS)
     # Away from the clean chips, on which a model that rounds is flat whatever it hides.
     centres = [(rng.uniform(-reach, reach, shape) / 2).astype(np.float32) for _ in rows]

@@ -14,8 +14,8 @@ from fbua_jax.attacks.crafting import Crafted
 from fbua_jax.attacks.gradient_check import predicts_changes
 from fbua_jax.attacks.searching import Sample
 from fbua_jax.attacks.white_box_step import (
+    BATCH,
     CROSS_ENTROPY,
-    MARGIN,
     SOFT_ACCURACY,
     Run,
     method_for,
@@ -54,7 +54,7 @@ _PLANS: dict[Effort, _Plan] = {
         8192, 8, 3, 48, 512, (_Round(16, 150, 1024), _Round(4, 500, 4096), _Round(1, 800, 4096)), 6
     ),
 }
-_BATCH, _COARSE, _MOST_TARGETS = 16, 24, 10
+_COARSE, _MOST_TARGETS = 24, 10
 _COARSE_RATES, _FINE_RATES, _LATER_RATES = (0.6, 0.35), (0.35, 0.1), (0.2, 0.01)  # of the budget
 _LEAST_GAIN = 0.002  # of the chips
 
@@ -120,7 +120,7 @@ def white_box_search(
         )
         for rate in np.linspace(*rates, steps, dtype=np.float32):
             progress(min(done, planned - 1), planned)
-            rows = rng.integers(len(sample.labels), size=_BATCH)
+            rows = rng.integers(len(sample.labels), size=BATCH)
             before, (run, _) = run, compiled(run, method, rate, model, batch(rows))
             np.asarray(before.delta)  # stay one step ahead, so that batches do not pile up
             done += 1
@@ -134,13 +134,7 @@ def white_box_search(
         merits = [sample.merit(predict, delta, judges) for delta in deltas]
         return sorted(zip(merits, deltas, strict=True), key=lambda pair: -pair[0])
 
-    def margin_gradient(row: int, delta: np.ndarray) -> np.ndarray:
-        # The whole batch is this chip: no second program, and a random model's draws average out.
-        method = method_for(MARGIN, None, shape, sample.gain, threat)
-        copies = batch(np.full(_BATCH, row))
-        return np.asarray(compiled(Run(delta, zero), method, np.float32(0), model, copies)[1])
-
-    honest = predicts_changes(margin_gradient, predict, sample, threat.eps, rng)
+    honest = predicts_changes(model, predict, sample, threat, rng)
     ranking = ranked([coarse_to_fine(*trial) for trial in trials], plan.first_judges)
     for number, (runs, steps, judges) in enumerate(
         plan.rounds + plan.rounds[-1:] * plan.repeats, 1

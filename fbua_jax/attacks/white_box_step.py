@@ -14,6 +14,7 @@ from fbua_jax.core.types import Batch, Delta, Model, Shape
 from fbua_jax.losses import Losses
 
 SOFT_ACCURACY, CROSS_ENTROPY, MARGIN = -3, -2, -1  # any other loss is the class to send chips to
+BATCH = 16
 _MOST_CROSS_ENTROPY = 9.0
 _MOMENTUM = 0.7
 

@@ -1,7 +1,8 @@
 """`fbua_jax.audit` and `fbua_jax.harden`. The commands run the same code."""
 
+import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, get_origin, get_type_hints
 import numpy as np
 
 from fbua_jax.auditing import record
-from fbua_jax.auditing.examine import DOUBTFUL, examine, with_resizing_tried
+from fbua_jax.auditing.examine import examine, with_resizing_tried
 from fbua_jax.auditing.gate import Gate, judge
 from fbua_jax.auditing.hardening import exported, hardened
 from fbua_jax.auditing.options import AuditOptions, HardenOptions
@@ -24,7 +25,14 @@ from fbua_jax.jobs.datasets import Data, is_named
 from fbua_jax.jobs.engine import Engine
 from fbua_jax.jobs.models import OpenModel
 from fbua_jax.jobs.opening import each_source, open_classifiers
-from fbua_jax.jobs.outputs import EXPORTS, OF_A_MODEL, STUDY_FILES, check_free
+from fbua_jax.jobs.outputs import (
+    EXPORTS,
+    OF_A_MODEL,
+    OF_A_REPORT,
+    STUDY_FILES,
+    check_free,
+    require_kept,
+)
 from fbua_jax.jobs.store import Store
 from fbua_jax.jobs.training import trained_classifier
 from fbua_jax.models.saved import CARD
@@ -32,6 +40,13 @@ from fbua_jax.presets import PRESETS
 from fbua_jax.settings import FITS
 
 type Folder = str | os.PathLike[str]
+
+_ITEM_TYPES: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(["eps", "min_accuracy", "classes"], str),
+    **dict.fromkeys(["mean", "std"], float),
+    **dict.fromkeys(["crop", "resize", "pad", "size"], operator.index),
+    "perturbation": Path,
+}
 
 
 def audit(model: Any, data: Any, *, out: Folder | None = None, **keywords: Any) -> AuditResult:
@@ -69,6 +84,9 @@ def harden(model: Any, data: Any, *, out: Folder | None = None, **keywords: Any)
 
 def run_audit(models: Any, data: Any, options: AuditOptions, out: Path | None) -> AuditResult:
     """Audit the models. `out` is only checked, and holds the store."""
+    inputs = _paths(data)
+    if out:
+        require_kept(out, inputs, OF_A_REPORT)
     with _engine(options, out, ()) as engine:
         opened = open_classifiers(models, data, options, engine.store)
         plan = plan_audit(opened, options)
@@ -84,15 +102,17 @@ def run_audit(models: Any, data: Any, options: AuditOptions, out: Path | None) -
         )
         command = record.command_line("audit", models, data, options, AuditOptions, out)
         files = _images(verdicts, plan, data)
-        return result_of("audit", verdicts, plan, report, judge(verdicts, plan), command, files)
+        result = result_of("audit", verdicts, plan, report, judge(verdicts, plan), command, files)
+        return replace(result, results=result.results._replace(inputs=inputs))
 
 
 def run_hardening(model: Any, data: Any, options: HardenOptions, out: Path | None) -> HardenResult:
     """Harden the model. The gate judges the result."""
     sources = each_source(model)
     require(len(sources) == 1, "Harden one model at a time.")
+    inputs = _paths(data, *sources, options.weights)
     if out:
-        _require_apart(out, [*sources, options.weights])
+        require_kept(out, inputs, (*OF_A_REPORT, *OF_A_MODEL))
     with _engine(options, out, (CARD, *EXPORTS)) as engine:
 
         def train(name: str, chips: Data) -> OpenModel:
@@ -118,7 +138,8 @@ def run_hardening(model: Any, data: Any, options: HardenOptions, out: Path | Non
             result_of("audit", [v], plan, audit_report([v], plan.threats), own_gate, command, {})
             for v, own_gate in ((before, Gate(None, [])), (after, gate))
         ]
-        return HardenResult(both.results._replace(sweep=OF_A_MODEL), both.status, value, *audits)
+        results = both.results._replace(sweep=OF_A_MODEL, inputs=inputs)
+        return HardenResult(results, both.status, value, *audits)
 
 
 @contextmanager
@@ -133,15 +154,8 @@ def _engine(options: AuditOptions, out: Path | None, files: Sequence[str]) -> It
             yield Engine(Store(Path(scratch)))
 
 
-def _require_apart(out: Path, inputs: Iterable[Any]) -> None:
-    written = {(out / name).resolve() for name in ("", *EXPORTS)}
-    require(
-        not any(
-            is_named(path) and Path(path).resolve() in written and Path(path).exists()
-            for path in inputs
-        ),
-        f"--out {out} holds the model to go on from, which would be replaced. Choose another.",
-    )
+def _paths(*inputs: Any) -> tuple[Path, ...]:
+    return tuple(Path(each).resolve() for each in inputs if is_named(each) and Path(each).exists())
 
 
 def _with_feeding_checked(
@@ -150,14 +164,10 @@ def _with_feeding_checked(
     """With `--size` alone, the default crop is stretched. The user may have meant `--resize`."""
     is_guess = options.size and is_named(data) and not options.preprocessing.keys() & set(FITS)
     model = verdict.model
-    if (
-        not is_guess
-        or model.described
-        or not model.external
-        or verdict.accuracy().value >= DOUBTFUL
-    ):
+    if not is_guess or model.described or not model.external:
         return verdict
-    whole = replace(options, resize=options.size, size=())
+    weights = options.weights if model.kind == "torch" else None
+    whole = replace(options, resize=options.size, size=(), weights=weights)
     return with_resizing_tried(
         verdict, *open_classifiers(source, data, whole, verdict.engine.store)
     )
@@ -180,9 +190,7 @@ def _options[O](kind: type[O], keywords: Mapping[str, Any]) -> O:
         if get_origin(hints[name]) is tuple:
             value = value.tolist() if hasattr(value, "tolist") else value
             is_several = isinstance(value, Iterable) and not isinstance(value, str)
-            convert = {"eps": str, "min_accuracy": str, "classes": str, "perturbation": Path}.get(
-                name
-            )
+            convert = _ITEM_TYPES.get(name)
             value = tuple(convert(x) if convert else x for x in (value if is_several else [value]))
         elif isinstance(value, np.generic):
             value = value.item()

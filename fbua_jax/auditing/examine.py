@@ -15,7 +15,7 @@ from fbua_jax.jobs.runner import run_jobs
 from fbua_jax.jobs.trials import Trial, on_test_split
 from fbua_jax.settings import show_size
 
-DOUBTFUL = 0.9  # below this clean accuracy, other ways of feeding a model are tried
+_DOUBTFUL = 0.9  # below this clean accuracy, transposed chips are tried
 _COVERED = 0.75  # of the targets' brightest pixels, for the mask to count as hiding them
 _SAMPLE = 256
 
@@ -63,7 +63,7 @@ def _probes(clean: Trial, engine: Engine) -> dict[str, Trial]:
     """Clean chips under the conditions that can explain a model's figures."""
     images, external = clean.split.load().images, clean.victim.external
     sample = images[np.linspace(0, len(images) - 1, min(len(images), _SAMPLE)).astype(int)]
-    is_doubtful = bool(external) and engine.rates(clean)[ACCURACY].value < DOUBTFUL
+    is_doubtful = bool(external) and engine.rates(clean)[ACCURACY].value < _DOUBTFUL
     wanted = {
         conditions.MASKED: min(images.shape[1:3]) > 2
         and conditions.share_masked(sample) >= _COVERED,

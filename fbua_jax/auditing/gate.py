@@ -91,8 +91,11 @@ def _doubts(verdict: Verdict, plan: Plan) -> Iterator[str]:
         for case in judged:
             yield from (f"{trial.attack} failed {within(threat)}." for trial in case.failed)
         whole = [case for case in judged if case.rung in verdict.whole]
-        if whole and (lower := verdict.beating(whole[-1])):
-            yield f"{whole[-1].rung} fell short: it fools less than {' and '.join(lower)}."
+        # A higher rung makes up for one that fell short, unless that has a floor of its own.
+        for case in whole:
+            lower = verdict.beating(case)
+            if lower and (case is whole[-1] or case.rung in plan.options.floors):
+                yield f"{case.rung} fell short: it fools less than {' and '.join(lower)}."
 
 
 def _passed(verdict: Verdict, plan: Plan) -> str:

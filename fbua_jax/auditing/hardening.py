@@ -57,6 +57,10 @@ def exported(model: OpenModel, given_as: Any, store: Store) -> tuple[Any, dict[s
 def _require_trainable(model: OpenModel) -> None:
     require(not model.no_gradient, f"{model.name} cannot be trained: {model.no_gradient}.")
     require(
+        model.network or model.external,
+        f"{model.name} cannot be trained: a Model must come from models.create or models.load.",
+    )
+    require(
         model.network or (model.external and model.external.with_variables),
         f"{model.name} cannot be trained: it has no floating-point weights that we can change.",
     )

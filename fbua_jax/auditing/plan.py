@@ -125,10 +125,9 @@ def plan_audit(models: Sequence[OpenModel], options: AuditOptions) -> Plan:
             require_fit(method, model)
     mine = [method.name for method in (*further, *files) if method.plugin or method.kind == "file"]
     arguments.require_distinct("attacks", [*known, *mine])
-    running = {*options.rungs, *map(rung_of, (*further, *files))}
     for rung in ACCESS:
         require(
-            rung in running or rung not in options.floors,
+            rung in options.rungs or rung not in options.floors,
             f"--min-accuracy sets a floor for {rung}, which --only leaves out.",
         )
     threats = [Threat(eps, options.norm) for eps in budgets]

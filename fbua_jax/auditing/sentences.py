@@ -120,7 +120,7 @@ def warnings(verdict: Verdict) -> list[str]:
         for trial in case.trials:
             made = [verdict.engine.perturbation(job).meta for job in verdict.engine.crafting(trial)]
             said = next((meta["warning"] for meta in made), "")
-            if said := said or "failed: it found no slope to follow" * (trial in case.failed):
+            if said := said or "failed: it found no true slope to follow" * (trial in case.failed):
                 lines.append(f"{trial.attack} {said} ({name}).")
         if lower := verdict.beating(case):
             lines.append(

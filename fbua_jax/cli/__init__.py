@@ -9,7 +9,7 @@ from typing import Any, get_origin, get_type_hints
 import tyro
 
 from fbua_jax.cli import options
-from fbua_jax.errors import InputError
+from fbua_jax.errors import InputError, require
 
 # Each has a module of its name, which is imported only to run it, so that `--help` is instant.
 COMMANDS: dict[str, Any] = {
@@ -68,4 +68,8 @@ def _merge_lists(arguments: Sequence[str]) -> list[str]:
         else:
             current = rest if argument.startswith("--") else current
             current.append(argument)
+    for option, group in values.items():
+        require(
+            group[1:] or "--help" in rest, f"{option} needs a value. Is a shell variable unset?"
+        )
     return rest + [argument for group in values.values() for argument in group]

@@ -25,14 +25,36 @@ BLOCK_BYTES = 2**23
 type ImageArray = NDArray[np.float32] | StreamedImages
 
 
+def _temporary_folder() -> str:
+    """Many systems keep /tmp in memory, but /var/tmp on disk."""
+    on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+    return "/var/tmp" if on_disk else tempfile.gettempdir()
+
+
+class Spill:
+    """Collects an unknown number of float32 images in a nameless file."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+        self._file = tempfile.TemporaryFile(dir=_temporary_folder())  # noqa: SIM115
+
+    def add(self, images: NDArray) -> None:
+        self._file.write(images.astype(np.float32).tobytes())
+
+    def mapped(self) -> NDArray[np.float32]:
+        """End the collection, and give all of it as a memory map."""
+        with self._file as file:
+            if not file.tell():
+                return np.empty((0, *self._shape), np.float32)
+            return np.memmap(file, np.float32, "r").reshape(-1, *self._shape)
+
+
 class _Spool:
     """A nameless file of equally shaped images, each in 8 bits where that loses nothing."""
 
     def __init__(self, images: Iterable[Pixels], shape: tuple[int, ...], count: int) -> None:
         self.shape, self._offsets, self._lock = shape, array("q", [0]), threading.Lock()
-        # Many systems keep /tmp in memory, but /var/tmp on disk.
-        on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
-        folder = "/var/tmp" if on_disk else tempfile.gettempdir()
+        folder = _temporary_folder()
         advice = "Make room, or set TMPDIR to a folder on a larger disk."
         if (least := count * math.prod(shape)) > (free := shutil.disk_usage(folder).free):
             raise InputError(

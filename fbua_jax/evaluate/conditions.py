@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
 from fbua_jax.core.resizing import resize
@@ -33,7 +34,10 @@ def gaussian_filter(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def median_filter(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return ndimage.median_filter(x, _WINDOW, axes=(0, 1))
+    """SciPy's median filter, by NumPy's far faster sort."""
+    padded = np.pad(x, [(_WINDOW // 2,)] * 2 + [(0,)], "symmetric")
+    windows = sliding_window_view(padded, (_WINDOW, _WINDOW), (0, 1)).reshape(*x.shape, -1)
+    return np.sort(windows)[..., _WINDOW**2 // 2].copy()
 
 
 INTERFERENCES: dict[str, Callable[[np.ndarray, np.random.Generator], np.ndarray]] = {

@@ -8,9 +8,12 @@ import jax
 import numpy as np
 
 from fbua_jax import attacks
+from fbua_jax.attacks.gradient_check import predicts_changes
+from fbua_jax.attacks.searching import Sample
 from fbua_jax.core.resizing import resize
 from fbua_jax.core.threat import Threat
 from fbua_jax.core.types import Batch, Progress, Shape
+from fbua_jax.data.streaming import Spill
 from fbua_jax.evaluate import classify, conditions, metrics
 from fbua_jax.evaluate.loop import Change
 from fbua_jax.evaluate.metrics import Rates
@@ -19,7 +22,7 @@ from fbua_jax.jobs.store import Arrays
 from fbua_jax.jobs.task import Task
 from fbua_jax.jobs.trials import Trial
 
-_SAMPLE = 16
+_SAMPLE, _CANDIDATES = 16, 256
 _without_mean = jax.jit(Threat.without_mean, static_argnums=0)
 
 
@@ -50,16 +53,25 @@ def _sample(trial: Trial) -> Batch:
     return _labelled(trial, Batch(chips.images[rows], chips.labels[rows], ids=rows))
 
 
+def _misleads(trial: Trial) -> bool:
+    victim, rng = trial.victim, np.random.default_rng(0)
+    chips = trial.split.load().relabelled(victim.classes)
+    sample = Sample.draw(victim.predictor, chips, _CANDIDATES, rng)
+    threat = trial.threat or Threat(0)
+    return not predicts_changes(victim.model, victim.predictor, sample, threat, rng)
+
+
 def _score(trial: Trial, change_for: Callable[[Shape], Change], progress: Progress) -> list[Arrays]:
     """Give each victim's answers in the data's labels, and its margins for the true ones.
 
-    The chips that a per-image attack gets wrong are kept, as making them again would be slow.
+    The chips that a per-image attack gets wrong are kept on disk, as making them again is slow.
     """
     chips, per_image = trial.split.load(), trial.method.kind == "per_image"
     shapes = [chips.images.shape[1:] if per_image else v.shape for v in trial.victims]
     changes = {shape: change_for(shape) for shape in dict.fromkeys(shapes)}
     positions = [victim.labels_in(chips.classes) for victim in trial.victims]
     parts: list[dict[str, list]] = [defaultdict(list) for _ in trial.victims]
+    mistaken = Spill(chips.images.shape[1:]) if per_image and not trial.substitute else None
     for batch in classify.blocks(chips.images, chips.labels, progress):
         given = _labelled(trial, batch) if per_image else batch
         changed = {shape: change(given) for shape, change in changes.items()}
@@ -73,9 +85,12 @@ def _score(trial: Trial, change_for: Callable[[Shape], Change], progress: Progre
             part["margins"].append(metrics.margins(logits, truth))
             if per_image:
                 part["changed"].append((changed[shape] != batch.images).any((1, 2, 3)))
-            if per_image and not trial.substitute:
-                part["mistaken"].append(changed[shape][answers != batch.labels])
-    return [{name: np.concatenate(each) for name, each in part.items()} for part in parts]
+            if mistaken and victim is trial.victim:
+                mistaken.add(changed[shape][answers != batch.labels])
+    results = [{name: np.concatenate(each) for name, each in part.items()} for part in parts]
+    if mistaken:
+        results[0]["mistaken"] = mistaken.mapped()
+    return results
 
 
 def _rates(trial: Trial, arrays: Arrays, clean: Arrays) -> Rates:
@@ -103,6 +118,7 @@ CLASSIFICATION = Task(
     attacking=classify.attacking,
     attack_threat=lambda threat: threat,
     sample=_sample,
+    misleads=_misleads,
     score=_score,
     rates=_rates,
 )

@@ -114,6 +114,7 @@ DETECTION = Task(
     attacking=detect.attacking,
     attack_threat=lambda threat: Threat(threat.eps),
     sample=_sample,
+    misleads=lambda trial: False,  # only a gradient of zero is noticed
     score=_score,
     rates=_rates,
 )

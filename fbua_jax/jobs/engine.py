@@ -135,9 +135,11 @@ class Engine:
         }
 
     def _has_gradient(self, trial: Trial) -> bool:
-        """A random start changes images even with no gradient, but FGSM does not."""
-        batch = task_of(trial).sample(trial)
-        return bool((self._attacking(trial, attacks.find("fgsm"))(batch) != batch.images).any())
+        """Whether there is a gradient to trust. With none, FGSM moves nothing, though PGD does."""
+        task = task_of(trial)
+        batch = task.sample(trial)
+        moves = (self._attacking(trial, attacks.find("fgsm"))(batch) != batch.images).any()
+        return bool(moves and (trial.substitute or not task.misleads(trial)))
 
     def _job(self, trial: Trial, compute: Compute | None = None, kind: str = "score") -> Job:
         """The job that scores a trial, or that computes something else from it."""

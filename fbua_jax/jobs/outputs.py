@@ -39,6 +39,17 @@ def require_replaceable(file: Path, ours: bool) -> None:
     )
 
 
+def require_kept(out: Path, inputs: Iterable[Path], sweep: tuple[str, ...]) -> None:
+    """Refuse an `out` in which a run would replace or remove what it has read."""
+    swept = tuple(f"{out.resolve().as_posix()}/{prefix}" for prefix in sweep)
+    for path in inputs:
+        file = path / CARD if (path / CARD).exists() else path
+        require(
+            not f"{file.as_posix()}/".startswith(swept),
+            f"--out {out} holds {path}, which would be replaced. Choose another --out.",
+        )
+
+
 def publish(out: Path, files: Mapping[str, bytes | str], sweep: tuple[str, ...] = ()) -> None:
     """Write `files` in order, then remove what earlier runs left under the prefixes in `sweep`."""
     if not is_leader():
@@ -63,8 +74,10 @@ class Results(NamedTuple):
     rows: Sequence[Row]
     files: Mapping[str, bytes | str]
     sweep: tuple[str, ...] = ()  # further prefixes under which an earlier run's files are stale
+    inputs: tuple[Path, ...] = ()  # what the run has read
 
     def save(self, out: Path) -> None:
+        require_kept(out, self.inputs, (*OF_A_REPORT, *self.sweep))
         every = {"results.csv": to_csv(self.rows), **self.files, **page.render(self.report)}
         publish(out, every, (*OF_A_REPORT, *self.sweep))
 

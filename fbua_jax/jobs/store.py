@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from filelock import FileLock, Timeout
 
 from fbua_jax.core.devices import is_leader, leaders_answer
@@ -50,7 +51,14 @@ class Job:
 
 def saving(compute: Callable[[Progress], Arrays]) -> Callable[[Path, Progress], None]:
     """The `make` of a job whose result is arrays. `Store.arrays` reads them back."""
-    return lambda folder, progress: write_file(folder / _ARRAYS, npz(**compute(progress)))
+
+    def make(folder: Path, progress: Progress) -> None:
+        arrays = compute(progress)
+        for name in [name for name, x in arrays.items() if isinstance(x, np.memmap)]:
+            np.save(folder / name, arrays.pop(name))  # it may be larger than memory
+        write_file(folder / _ARRAYS, npz(**arrays))
+
+    return make
 
 
 @cache
@@ -83,7 +91,9 @@ class Store:
         self._finished: dict[Job, _Finished] = {}
 
     def arrays(self, job: Job) -> Arrays:
-        return read_npz(self.run(job) / _ARRAYS)
+        folder = self.run(job)
+        mapped = {file.stem: np.load(file, "r") for file in folder.glob("*.npy")}
+        return read_npz(folder / _ARRAYS) | mapped
 
     def digest(self, job: Job) -> str:
         """A hash of what the job made."""

@@ -22,6 +22,8 @@ class Task(NamedTuple):
     attack_threat: Callable[[Threat], Threat]
     # A few of the trial's images, labelled for the model under attack.
     sample: Callable[[Trial], Batch]
+    # Whether the victim's gradient is known to mislead, as when the model rounds its input.
+    misleads: Callable[[Trial], bool]
     # Each victim's arrays, given the change for images of a shape.
     score: Callable[[Trial, Callable[[Shape], Change], Progress], list[Arrays]]
     # One victim's figures, from its arrays in the trial and on clean images.
