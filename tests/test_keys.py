@@ -21,8 +21,8 @@ SOURCES = {
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
     "train": (1, "ca14952fa5eb"),
-    "attacks": (3, "c3ffb59c6ce5"),
-    "evaluate": (2, "0f1e74ffa7fa"),
+    "attacks": (3, "8050c2c57ae2"),
+    "evaluate": (3, "c6c9caf9f32c"),
 }
 
 
