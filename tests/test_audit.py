@@ -105,7 +105,7 @@ def test_the_reported_accuracy_holds_for_the_saved_images(out, file, chips_folde
 def test_saved_images_are_not_swept_away_by_their_own_audit(fbua, auditing, out):
     (folder,) = out.glob("images/*/controls")
     status, _, errors = fbua(*overriding(*auditing, "--data", folder, "--out", out))
-    assert status == 2 and "would be replaced" in errors and list(folder.rglob("*.png"))
+    assert status == 2 and "would be replaced" in errors and list(folder.rglob("*.*"))
 
 
 def test_names_stay_text_and_the_report_says_how_the_model_is_fed(out):

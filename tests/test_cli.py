@@ -9,6 +9,8 @@ from toys import CLASSES, CROP, results
 from fbua_jax import data, models, perturbations, simulate
 from fbua_jax.cli import main
 
+pytestmark = pytest.mark.optimised
+
 
 @pytest.fixture(scope="module")
 def training(chips_folder):
@@ -74,8 +76,6 @@ assert "jax" not in sys.modules
 import jax
 before = dict(os.environ), dict(jax.config.values)
 from fbua_jax import *
-
-pytestmark = pytest.mark.optimised
 assert before[0] == os.environ and before[1].items() <= jax.config.values.items()
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).stderr == b""

@@ -20,7 +20,7 @@ SOURCES = {
 # The version that each algorithm had when its code had this digest.
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
-    "train": (1, "ca14952fa5eb"),
+    "train": (1, "0aaea53c8f93"),
     "attacks": (3, "8050c2c57ae2"),
     "evaluate": (3, "c6c9caf9f32c"),
 }

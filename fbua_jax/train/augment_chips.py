@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fbua_jax.core.types import Batch
 from fbua_jax.data import Chips
+from fbua_jax.data.fitting import centre
 from fbua_jax.errors import require
 from fbua_jax.presets import MARGIN
 from fbua_jax.settings import Preprocessing, Recipe, Size, sides
@@ -32,24 +33,19 @@ def chip_batches(chips: Chips, preprocessing: Preprocessing, recipe: Recipe) -> 
         f"The model takes chips brought to {height} × {width} px by --{preprocessing.fit}, but "
         f"these have {rows_given} × {columns_given}. Read them with `{preprocessing.fit}=`.",
     )
-    down = _centre(rows_given, height, recipe.shift)
-    across = _centre(columns_given, width, recipe.shift)
+    framed = height + 2 * recipe.shift, width + 2 * recipe.shift
+    present = min(rows_given, framed[0]), min(columns_given, framed[1])
+    window, lacking = centre((rows_given, columns_given), present), np.subtract(framed, present)
+    reflected = [(0, 0), *[(each - each // 2, each // 2) for each in lacking], (0, 0)]
 
     def draw(rng: np.random.Generator, rows: np.ndarray) -> Batch:
-        framed = np.asarray(chips.images[rows.ravel()])[:, down][:, :, across]
-        images = random_crops(rng, framed, (height, width)).reshape(
-            *rows.shape, *preprocessing.shape
-        )
+        images = chips.images[rows.ravel()][:, *window]
+        images = np.pad(images, reflected, "reflect") if lacking.any() else images
+        images = random_crops(rng, images, (height, width)).reshape(*rows.shape, height, width, -1)
         images = random_brightness(rng, images) if recipe.brightness else images
         return Batch(images, chips.labels[rows])
 
     return draw
-
-
-def _centre(length: int, side: int, margin: int) -> np.ndarray:
-    """Along one axis, the central `side` pixels and a margin, reflected where the chip ends."""
-    first = (length - side) // 2
-    return np.pad(np.arange(length), margin, mode="reflect")[first : first + side + 2 * margin]
 
 
 def random_crops(rng: np.random.Generator, images: np.ndarray, size: Size) -> np.ndarray:
