@@ -43,7 +43,7 @@ class Flat(nn.Module):
     @nn.compact
     def __call__(self, x, mode):
         x = Conv(6, 4, 4, padding=0, norm=False)(x, mode)
-        return nn.Dense(self.num_classes)(x.reshape(len(x), -1))
+        return nn.Dense(self.num_classes)(x.reshape(x.shape[0], -1))
 
 
 class Stepped(Flat):

@@ -63,7 +63,7 @@ def _probes(clean: Trial, engine: Engine) -> dict[str, Trial]:
     """Clean chips under the conditions that can explain a model's figures."""
     images, external = clean.split.load().images, clean.victim.external
     sample = images[np.linspace(0, len(images) - 1, min(len(images), _SAMPLE)).astype(int)]
-    is_doubtful = bool(external) and engine.rates(clean)[ACCURACY].value < _DOUBTFUL
+    is_doubtful = engine.rates(clean)[ACCURACY].value < _DOUBTFUL
     wanted = {
         conditions.MASKED: min(images.shape[1:3]) > 2
         and conditions.share_masked(sample) >= _COVERED,
