@@ -29,6 +29,8 @@ def compile_quickly(request):
     import jax
 
     quickly = not request.node.get_closest_marker("optimised")
+    if quickly != jax.config.read("jax_disable_most_optimizations"):
+        jax.clear_caches()  # the two kinds of program round differently, so they must not mix
     jax.config.update("jax_disable_most_optimizations", quickly)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quickly)
 
