@@ -1,7 +1,6 @@
 """`fbua export`: one classifier, as an ONNX file."""
 
 import numpy as np
-import onnxruntime
 
 from fbua_jax import evaluate, models
 from fbua_jax.cli.options import Export
@@ -9,6 +8,7 @@ from fbua_jax.core.files import write_file
 from fbua_jax.errors import require
 from fbua_jax.jobs.outputs import require_replaceable
 from fbua_jax.models.external.onnx import description
+from fbua_jax.models.external.onnx.session import start_runtime
 from fbua_jax.models.external.onnx_export import to_onnx
 from fbua_jax.models.external.scores import probe_images
 
@@ -20,8 +20,7 @@ def run(options: Export) -> None:
     model = models.load(options.model, allow=options.allow, tuned=False)
     content, shape = to_onnx(model), models.network_of(model).preprocessing.shape
     probes = probe_images(shape)
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    (found,) = session.run(None, {"images": probes.transpose(0, 3, 1, 2)})
+    (found,) = start_runtime(content).run(None, {"images": probes.transpose(0, 3, 1, 2)})
     expected = evaluate.predictor(model)(probes)
     require(
         np.allclose(found, expected, atol=1e-2 * np.abs(expected).max()),
