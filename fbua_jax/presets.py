@@ -19,7 +19,6 @@ EIGHT = (
 )
 FIVE = ("deepfool_uap", "df_uap", "cosine_uap", "fff", "gd_uap")
 BUDGETS = (8 / 255, 16 / 255, 24 / 255, 32 / 255)
-HARDENING_TIME = 1.5  # times that of plain training
 MARGIN = 8  # pixels read around the crop: the most that a recipe may shift by
 
 

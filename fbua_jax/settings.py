@@ -9,7 +9,9 @@ from fbua_jax.errors import InputError, require, require_known
 
 Norm = Literal["linf", "l2"]
 Condition = Literal["standard", "depression30", "depression45", "version"]
-DefenceName = Literal["universal", "shared", "smooth", "pgd", "noe", "none"]
+DefenceName = Literal[
+    "universal", "per_image", "corruptions", "smoothing", "shared", "smooth", "pgd", "noe", "none"
+]
 Unlabelled = Literal["empty", "skip"]
 Filter = Literal["bilinear", "bicubic", "lanczos", "nearest", "box"]
 Effort = Literal["quick", "standard", "thorough"]
@@ -19,6 +21,7 @@ CROP = 88  # the paper's
 MAX_CHANNELS = 16
 MAX_SIZE = 1024
 MAX_SEED = 2**31 - 1
+SIGMA = 0.25  # of randomised smoothing's noise, in pixel units
 CELL = 32  # pixels in a detector's coarsest cell
 DETECTIONS = 100  # kept of an image, as COCO counts them; crowded scenes get more
 
@@ -137,9 +140,12 @@ class Hardening:
 
     defence: str = "universal"  # a `DefenceName`, or any name if `train` gets an attack
     eps: float = 16 / 255
+    sigma: float = SIGMA  # of the noise of `smoothing`
+    left_out: tuple[str, ...] = ()  # the kinds that `corruptions` does not train on
 
     def __post_init__(self) -> None:
         check_eps(self.eps)
+        check_sigma(self.sigma)
 
 
 @dataclass(frozen=True)
@@ -164,6 +170,10 @@ def check_eps(eps: float, option: str = "--eps") -> float:
     if 1 < eps <= 255:
         message += f" For {eps:g} grey levels, pass {option} {eps:g}/255."
     raise InputError(message)
+
+
+def check_sigma(sigma: float) -> None:
+    require(0 < sigma <= 4, f"--sigma must be above 0 and at most 4, in pixel units; got {sigma}.")
 
 
 def parse_eps(text: str, option: str = "--eps") -> float:

@@ -11,8 +11,9 @@ from scipy.special import softmax
 from toys import CROP
 
 from fbua_jax import InputError, Threat, attacks, models, objectives
+from fbua_jax.evaluate.corruptions import CORRUPTIONS
 from fbua_jax.settings import Hardening, Recipe
-from fbua_jax.train.defences import DEFENCES, TrainStep, defence_from, random_field
+from fbua_jax.train.defences import DEFENCES, TrainStep, defence_from, named_defence, random_field
 from fbua_jax.train.loop import train
 
 KEY, EPS, SHAPE = jax.random.key(0), np.float32(0.05), (CROP, CROP, 1)
@@ -33,11 +34,24 @@ def gradients(images):
     return (errors @ WEIGHTS.T).reshape(images.shape)
 
 
-@pytest.mark.parametrize("name", DEFENCES)
+@pytest.mark.parametrize("name", [n for n in DEFENCES if n not in ("corruptions", "smoothing")])
 def test_a_defence_keeps_to_its_budget(name):
     deltas, _ = changes(name)
     used = np.sqrt((deltas**2).mean((1, 2, 3))) if name == "noe" else abs(deltas).max((1, 2, 3))
     assert used.max() <= EPS * 1.001 and (used.max() > EPS / 5) == (name != "none")
+
+
+def test_smoothing_adds_unclipped_noise_of_sigma_to_most_chips():
+    deviations = changes(named_defence(Hardening("smoothing", sigma=0.7)))[0].std((1, 2, 3))
+    assert np.median(deviations) == pytest.approx(0.7, rel=0.05) and deviations.max() < 0.8
+
+
+def test_corruptions_trains_only_on_the_kinds_that_are_not_left_out():
+    others = tuple(name for name in CORRUPTIONS if name != "quantisation")
+    deltas, _ = changes(named_defence(Hardening("corruptions", left_out=others)))
+    assert all(len(np.unique(image.round(5))) <= 65 for image in BATCH.images + deltas)
+    with pytest.raises(InputError, match="must leave a corruption"):
+        named_defence(Hardening("corruptions", left_out=tuple(CORRUPTIONS)))
 
 
 def test_shared_steps_along_the_gradient_of_each_group_of_real_rows():

@@ -20,9 +20,9 @@ SOURCES = {
 # The version that each algorithm had when its code had this digest.
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
-    "train": (1, "0aaea53c8f93"),
+    "train": (1, "21eb95ec8698"),
     "attacks": (3, "8050c2c57ae2"),
-    "evaluate": (3, "c6c9caf9f32c"),
+    "evaluate": (3, "c32e84f99729"),
 }
 
 

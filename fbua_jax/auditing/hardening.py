@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from fbua_jax import attacks, models, train
+from fbua_jax import attacks, models
 from fbua_jax.auditing.options import HardenOptions
 from fbua_jax.core.types import Model
 from fbua_jax.errors import import_extra, require, require_known
@@ -13,9 +13,9 @@ from fbua_jax.jobs.outputs import model_files
 from fbua_jax.jobs.store import Store
 from fbua_jax.jobs.training import has_card, trained_further
 from fbua_jax.models.external.interface import External
-from fbua_jax.presets import HARDENING_TIME, PRESETS
+from fbua_jax.presets import PRESETS
 from fbua_jax.settings import Hardening, Recipe, given, show_eps
-from fbua_jax.train.defences import DEFENCES
+from fbua_jax.train.defences import DEFENCES, defence_epochs
 
 # An ONNX file's batch norms are folded or fixed, so nothing takes up a large step.
 _ONNX_RATE = 3e-4
@@ -84,9 +84,8 @@ def _attack(defence: Any) -> attacks.Method | None:
 
 
 def _recipe(model: OpenModel, defence: str, options: HardenOptions) -> Recipe:
-    """Every defence gets about the same time."""
     architecture = model.network.architecture if model.network else ""
     usual = PRESETS["cpu"].recipe_of(architecture, model.data.simulated)
-    epochs = round(usual.epochs * HARDENING_TIME / train.defence_cost(defence))
+    epochs = defence_epochs(defence, usual.epochs)
     usual = replace(usual, epochs=epochs, rate=_ONNX_RATE if model.kind == "onnx" else usual.rate)
     return replace(usual, **given(epochs=options.epochs, batch=options.batch, rate=options.rate))

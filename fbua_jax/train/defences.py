@@ -6,6 +6,7 @@ Draws come from `batch.ids`, so the number of devices changes nothing.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +18,17 @@ from jaxtyping import Array, PRNGKeyArray
 from fbua_jax import attacks
 from fbua_jax.attacks.gradient import loss_gradient
 from fbua_jax.core.devices import total
+from fbua_jax.core.draws import quick_key
 from fbua_jax.core.resizing import resize
 from fbua_jax.core.types import Attack, Batch, Delta, Images, Model, PerImage, Shape, State
 from fbua_jax.errors import require, require_known
+from fbua_jax.evaluate.corruptions import CORRUPTIONS, SEVERITIES, corrupt_image
+from fbua_jax.settings import SIGMA, Hardening
 
 _GRIDS = 1, 4, 8, 16, 32  # and the pixels themselves; a grid of one is a flat offset
 _RUNNING_DELTAS = 8
 _GROUP_SIZE = 4
+_CORRUPTIONS_A_CHIP = 1.5  # on average
 _ATTACK_COST = 3.0  # assumed for an attack that is used as a defence
 
 
@@ -44,6 +49,7 @@ class Defence(NamedTuple):
     perturb: Callable[[TrainStep], tuple[Images, Any]]  # the images to learn from, and new memory
     cost: float = _ATTACK_COST  # of a step, in plain training steps
     init: Callable[[PRNGKeyArray, Shape, float], Any] = lambda key, shape, eps: None
+    time: float = 1.5  # that it trains for by default, in plain trainings
 
 
 def random_field(key: PRNGKeyArray, shape: Shape) -> Delta:
@@ -110,6 +116,39 @@ def _shared(step: TrainStep) -> tuple[Images, None]:
     return step.batch.plus(jnp.clip(start + step.eps * signs[groups], -step.eps, step.eps)), None
 
 
+def _smoothing(sigma: float, step: TrainStep) -> tuple[Images, None]:
+    """Add Gaussian noise, unclipped, as the certificate does. A quarter of the chips get less.
+
+    Cohen et al., Certified Adversarial Robustness via Randomized Smoothing, 2019.
+    """
+
+    def noisy(key: PRNGKeyArray, image: Array) -> Array:
+        noise_key, strength_key = jax.random.split(key)
+        strength = jnp.minimum(4 * jax.random.uniform(strength_key), 1)
+        return image + sigma * strength * jax.random.normal(noise_key, image.shape)
+
+    return jax.vmap(noisy)(step.batch.keys(quick_key(step.key)), step.batch.images), None
+
+
+def _corruptions(left_out: tuple[str, ...], step: TrainStep) -> tuple[Images, None]:
+    """Add a random field, then each corruption by chance, so that most chips get one or two.
+
+    The fields and the mixtures are there for the kinds that training never meets.
+    """
+    names = [name for name in CORRUPTIONS if name not in left_out]
+
+    def corrupted(key: PRNGKeyArray, image: Array) -> Array:
+        chances, shares = jax.random.uniform(key, (2, len(names)))
+        for name, chance, share in zip(names, chances, shares, strict=True):
+            changed = corrupt_image(name, key, image, 0.5 + len(SEVERITIES) * share)
+            image = jnp.where(chance * len(names) < _CORRUPTIONS_A_CHIP, changed, image)
+        return image
+
+    field_key, key = jax.random.split(quick_key(step.key))
+    images, _ = _smooth(step._replace(key=field_key))
+    return jax.vmap(corrupted)(step.batch.keys(key), images), None
+
+
 def _per_image(attack: PerImage, share: float) -> Callable[[TrainStep], tuple[Images, None]]:
     return lambda step: (attack(step.key, step.model, step.batch, share * step.eps), None)
 
@@ -119,20 +158,36 @@ DEFENCES: dict[str, Defence] = {
     "smooth": Defence(_smooth, 1.1),
     "universal": Defence(_universal, 1.7, _zero_deltas),
     "shared": Defence(_shared, 1.8),
+    "per_image": Defence(_per_image(attacks.pgd(4), 1), 3.7, time=5.5),
+    "corruptions": Defence(partial(_corruptions, ()), 1.3, time=2),
+    "smoothing": Defence(partial(_smoothing, SIGMA), 1),
     "pgd": Defence(_per_image(attacks.pgd(3), 0.5), 3),
     "noe": Defence(_per_image(attacks.noe(2, 4, whole_budget=True), 1), 3.3),
 }
 
 
-def named_defence(name: str) -> Defence:
-    """Look up a built-in defence."""
+@cache  # one object for the same settings, so that its steps compile once
+def _configured(name: str, sigma: float, left_out: tuple[str, ...]) -> Defence:
     require_known("defence", name, DEFENCES)
-    return DEFENCES[name]
+    for kind in left_out:
+        require_known("corruption", kind, CORRUPTIONS)
+    require(CORRUPTIONS.keys() - left_out, "--leave-out must leave a corruption to train on.")
+    perturb = {
+        "smoothing": partial(_smoothing, sigma),
+        "corruptions": partial(_corruptions, left_out),
+    }
+    return DEFENCES[name]._replace(perturb=perturb.get(name, DEFENCES[name].perturb))
 
 
-def defence_cost(name: str) -> float:
-    """Estimate a step's cost in plain training steps. An attack's name counts as `pgd` does."""
-    return DEFENCES[name].cost if name in DEFENCES else _ATTACK_COST
+def named_defence(hardening: Hardening) -> Defence:
+    """Look up a built-in defence, and give it its settings."""
+    return _configured(hardening.defence, hardening.sigma, hardening.left_out)
+
+
+def defence_epochs(name: str, plain: int) -> int:
+    """The usual epochs under a defence, from those of plain training. An attack counts as `pgd`."""
+    defence = DEFENCES.get(name, DEFENCES["pgd"])
+    return round(plain * defence.time / defence.cost)
 
 
 def defence_from(attack: PerImage | Attack) -> Defence:

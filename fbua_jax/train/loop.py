@@ -121,7 +121,7 @@ def _defence(
         require(attack is None, "Training under an attack needs its budget: pass `hardening` too.")
         return None, None
     require(not network.detects, "These defences are for classifiers; see `fbua ships`.")
-    defence = named_defence(hardening.defence) if attack is None else defence_from(attack)
+    defence = named_defence(hardening) if attack is None else defence_from(attack)
     key = jax.random.fold_in(key, MAX_SEED)  # apart from the keys of the steps
     memory = defence.init(key, network.preprocessing.shape, hardening.eps)
     return defence, DefenceState(np.float32(hardening.eps), np.float32(_RAMP * steps), memory)
