@@ -72,20 +72,22 @@ def test_figures_equal_a_direct_onnxruntime_loop(out, file, chips_folder):
     for attack, delta in deltas.items():
         fooled = answers(file, test.images + delta) != test.labels
         assert value(out, attack=attack) == pytest.approx(fooled[right].mean(), abs=1e-6)
-    assert value(out, attack="pgd") >= value(out, attack="white_box") > 0.5
+    assert value(out, attack="square") >= value(out, attack="white_box") > 0.5
 
 
 def test_the_csv_summary_table_and_predictions_agree_on_every_rung(out):
     summary = json.loads((out / "summary.json").read_text("utf-8"))
     (model,), table = summary["models"], (out / "tables/ladder.tex").read_text("utf-8")
-    assert summary["passed"] is True and list(model["rungs"]) == RUNGS
+    assert summary["passed"] is True and list(model["rungs"]) == ["natural", *RUNGS]
     assert {row["attack"] for row in results(out, rung="controls")} > set(attacks.CONTROLS)
     assert results(out, rung="transfer", attack="smooth_uap")
     with np.load(out / "predictions.npz") as saved:
         rungs = np.array([json.loads(trial)["rung"] for trial in saved["trials"]])
         right = saved["test_predictions"][0] == saved["labels"]
         fooled = (saved["predictions"][:, 0] != saved["labels"])[:, right]
-    for rung, line in zip(RUNGS, table.split(r"\midrule")[1].strip().splitlines(), strict=False):
+    for rung, line in zip(
+        RUNGS, table.split(r"\midrule")[1].strip().splitlines()[1:], strict=False
+    ):
         tried = fooled[rungs == rung]
         worst = tried.any(0).mean() if rung == "per_image" else tried.mean(1).max()
         assert value(out, attack="worst_case", rung=rung) == pytest.approx(worst, abs=1e-6)

@@ -14,15 +14,16 @@ ROOT = Path(fbua_jax.__file__).parent
 SOURCES = {
     "simulate": "simulate/*",
     "train": "train/* losses models/* models/classifiers/* models/ops/*",
-    "attacks": "attacks/* objectives losses core/threat models/external/**/*",
-    "evaluate": "evaluate/* jobs/classification jobs/detection core/threat core/resizing",
+    "attacks": "attacks/**/* objectives losses core/threat models/external/**/*",
+    "evaluate": "evaluate/* jobs/cascade jobs/certification jobs/classification "
+    "jobs/detection core/threat core/resizing",
 }
 # The version that each algorithm had when its code had this digest.
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
-    "train": (1, "21eb95ec8698"),
-    "attacks": (3, "8050c2c57ae2"),
-    "evaluate": (3, "c32e84f99729"),
+    "train": (1, "9a2b264d4d4c"),
+    "attacks": (3, "be8ac9d5ccd7"),
+    "evaluate": (4, "41370c3dea4d"),
 }
 
 

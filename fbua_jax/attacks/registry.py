@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import optax
 
+from fbua_jax.attacks.autoattack import apgd_ce, apgd_t, fab_t, square
 from fbua_jax.attacks.controls import CONTROLS, OFFSETS, noise
 from fbua_jax.attacks.data_free import fff, gd_uap
 from fbua_jax.attacks.ddn import ddn
@@ -25,7 +26,9 @@ from fbua_jax.core.types import Attack
 from fbua_jax.errors import InputError, require
 from fbua_jax.settings import Crafting, Norm
 
-type Kind = Literal["clean", "control", "file", "universal", "search", "per_image"]
+type Kind = Literal[
+    "clean", "corruption", "certificate", "control", "file", "universal", "search", "per_image"
+]
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,11 @@ class Method:
     @property
     def is_crafted(self) -> bool:
         return self.kind in ("universal", "search")
+
+    @property
+    def condition(self) -> str:
+        """What tells a corruption's severities apart in results."""
+        return f"severity {dict(self.options)['severity']}" if self.kind == "corruption" else ""
 
     def with_options(self, **options: Any) -> Method:
         return replace(self, options=tuple((dict(self.options) | options).items()))
@@ -102,6 +110,10 @@ ATTACKS = {
         Method("pgd", "per_image", _in_norm(pgd), passes=30),
         Method("mi_fgsm", "per_image", _in_norm(mi_fgsm), passes=30, seeded=False),
         Method("ddn", "per_image", _in_own_norm(ddn), passes=300, seeded=False, **_CLASSIFIERS),
+        Method("apgd_ce", "per_image", _in_norm(apgd_ce), passes=250, **_CLASSIFIERS),
+        Method("apgd_t", "per_image", _in_norm(apgd_t), passes=2250, **_CLASSIFIERS),
+        Method("fab_t", "per_image", _in_norm(fab_t), passes=3000, seeded=False, **_CLASSIFIERS),
+        Method("square", "per_image", _in_norm(square), passes=5000, needs="model", **_CLASSIFIERS),
         Method(
             "noe",
             "per_image",
@@ -159,6 +171,18 @@ def aimed(target: int | None = None, move: Sequence[int] = ()) -> Method:
         method = Method("discriminative", "universal", discriminative)
         return method.with_options(move=tuple(move), target=target)
     return Method("targeted", "universal", targeted).with_options(target=target)
+
+
+def corruption(name: str, severity: int) -> Method:
+    """A corruption at one severity."""
+    method = Method(name, "corruption", passes=0, needs="nothing", detectors=False)
+    return method.with_options(severity=severity)
+
+
+def certificate(sigma: float, draws: int) -> Method:
+    """Randomised smoothing, with so many draws of noise for each image."""
+    method = Method("certified", "certificate", passes=draws, needs="scores", detectors=False)
+    return method.with_options(sigma=sigma, draws=draws)
 
 
 def from_file(name: str, delta: np.ndarray, made_on: str = "") -> Method:

@@ -42,7 +42,7 @@ from fbua_jax.settings import FITS
 type Folder = str | os.PathLike[str]
 
 _ITEM_TYPES: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(["eps", "min_accuracy", "classes"], str),
+    **dict.fromkeys(["eps", "min_accuracy", "classes", "leave_out"], str),
     **dict.fromkeys(["mean", "std"], float),
     **dict.fromkeys(["crop", "resize", "pad", "size"], operator.index),
     "perturbation": Path,

@@ -11,7 +11,7 @@ from fbua_jax.auditing.verdict import Verdict
 from fbua_jax.core.threat import Threat
 from fbua_jax.evaluate.metrics import Rate, paired_difference
 from fbua_jax.report.blocks import Cell, Table, percent
-from fbua_jax.report.results import FAILED, WORST_CASE, Row
+from fbua_jax.report.results import FAILED, MEAN, WORST_CASE, Row
 from fbua_jax.settings import show_eps
 
 
@@ -30,9 +30,10 @@ class Difference(NamedTuple):
         condition = f"minus {self.reference.model.title}" + f", {FAILED}" * self.failed
         row = replace(row, metric="accuracy_difference", rate=self.rate, condition=condition)
         if not self.threat:
-            return row
+            return row if self.rung == CLEAN else replace(row, attack=MEAN, rung=self.rung)
+        attack = self.rung if self.rung == "certified" else WORST_CASE
         return replace(
-            row, attack=WORST_CASE, norm=self.threat.norm, eps=self.threat.eps, rung=self.rung
+            row, attack=attack, norm=self.threat.norm, eps=self.threat.eps, rung=self.rung
         )
 
 
@@ -41,15 +42,15 @@ def differences(verdicts: Sequence[Verdict]) -> list[Difference]:
     for reference, model in combinations(verdicts, 2):
         clean = paired_difference(*[verdict.right(verdict.clean) for verdict in (model, reference)])
         found.append(Difference(model, reference, CLEAN, None, clean))
-        for case in model.worst:
-            if other := reference.at(case.threat).get(case.rung):
+        for case in model.cases:
+            other = reference.case(case.rung, case.threat)
+            if other and len(other.right) == len(case.right):
                 rate, failed = (
                     paired_difference(case.right, other.right),
                     case.failed or other.failed,
                 )
-                found.append(
-                    Difference(model, reference, case.rung, case.threat, rate, bool(failed))
-                )
+                threat = None if case.rung == "natural" else case.threat
+                found.append(Difference(model, reference, case.rung, threat, rate, bool(failed)))
     return found
 
 
@@ -57,19 +58,18 @@ def side_by_side(named: Mapping[str, Verdict], threats: Sequence[Threat], name: 
     verdicts = named.values()
     rows: list[Cells] = [[CLEAN, "", *[""] * len(named), *[plain(v.accuracy()) for v in verdicts]]]
     for rung in ACCESS:
-        for threat in threats if any(c.rung == rung for v in verdicts for c in v.worst) else ():
+        for threat in dict.fromkeys(c.threat for v in verdicts for c in v.cases if c.rung == rung):
             fooled: Cells = []
             right: Cells = []
             for verdict in verdicts:
-                if case := verdict.at(threat).get(rung):
-                    fooled.append(
-                        replace(percent(case.fooling), detail="(failed)" * bool(case.failed))
-                    )
+                if case := verdict.case(rung, threat):
+                    cell = replace(percent(case.fooling), detail="(failed)" * bool(case.failed))
+                    fooled.append("" if rung == "certified" else cell)
                     right.append(plain(case.accuracy))
                 else:
                     fooled.append(not_tested(verdict, rung))
                     right.append("")
-            rows.append([rung, show_eps(threat.eps), *fooled, *right])
+            rows.append([rung, show_eps(threat.eps) if threat in threats else "", *fooled, *right])
         if rows[-1][0] != rung:
             rows.append([rung, "", "not tested", *[""] * (2 * len(named) - 1)])
     header = "rung", "budget", *[f"{what} {n}" for what in ("fooled", "accuracy") for n in named]

@@ -23,7 +23,7 @@ _SAMPLE = 256
 def examine(models: Sequence[OpenModel], plan: Plan, engine: Engine) -> list[Verdict]:
     """Score the models on clean chips first, so that one that is plainly wrong costs no search."""
     run_jobs([job for model in models for job in model.data.test.needs], engine.store)
-    splits = scored_splits(models, plan.options)
+    splits = scored_splits(models, plan.options.limit, plan.options.seed)
     clean = [Trial((model,), split) for model, split in zip(models, splits, strict=True)]
     engine.run(clean)
     for trial in clean:
@@ -33,9 +33,16 @@ def examine(models: Sequence[OpenModel], plan: Plan, engine: Engine) -> list[Ver
             + LIKELY_CAUSES,
         )
     transferred, verdicts = plan.transferred(engine.store), []
-    for trial in clean:
+    samples = {
+        rung: scored_splits(models, count, plan.options.seed)
+        for rung, count in plan.samples.items()
+        if count < splits[0].size
+    }
+    for place, trial in enumerate(clean):
         probes, untested = _probes(trial, engine), plan.untested(trial.victim)
-        trials = plan.trials(trial.victim, trial.split, transferred)
+        trials = plan.trials(
+            trial, {rung: each[place] for rung, each in samples.items()}, transferred
+        )
         engine.run([*probes.values(), *[each for of_rung in trials.values() for each in of_rung]])
         whole = [rung for rung in plan.usual if rung not in untested]
         verdicts.append(Verdict(engine, trial, probes, trials, whole, untested))

@@ -1,12 +1,13 @@
 """The gate: whether models pass `--fail-above` and `--min-accuracy`."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
-from fbua_jax.auditing.options import CLEAN, EVERY, Rung
+from fbua_jax.auditing.options import CLEAN, EVERY, UNIVERSAL, Rung
 from fbua_jax.auditing.plan import Plan, rung_of
 from fbua_jax.auditing.sentences import within
-from fbua_jax.auditing.verdict import Verdict, WorstCase
+from fbua_jax.auditing.verdict import CLEAR_GAP, Verdict, WorstCase
 
 type Outcome = Literal["passed", "failed", "cannot judge"]
 STATUS: dict[Outcome | None, int] = {None: 0, "passed": 0, "failed": 1, "cannot judge": 2}
@@ -34,7 +35,9 @@ def _limits_fooling(rung: Rung, plan: Plan) -> bool:
     """`--fail-above` judges per-image attacks only if they were asked for by name."""
     options = plan.options
     by_name = options.per_image or rung in (*options.only, *map(rung_of, plan.further))
-    return options.fail_above is not None and (rung != "per_image" or by_name)
+    return options.fail_above is not None and (
+        rung in UNIVERSAL or (rung == "per_image" and by_name)
+    )
 
 
 def _floor(name: str, plan: Plan) -> float | None:
@@ -54,24 +57,32 @@ def _broken_limits(verdict: Verdict, plan: Plan) -> Iterator[str]:
             f"{floor:.1%}."
         )
     limited = [case for case in verdict.worst if _limits_fooling(case.rung, plan)]
-    worst = max(limited, key=lambda case: case.fooling.value, default=None)
+    worst = max(limited, key=partial(_most_fooled, verdict), default=None)
+    fooled = _most_fooled(verdict, worst) if worst else 0
     # Fooling means nothing for a model that guesses.
-    if worst and limit is not None and worst.fooling.value > limit and not verdict.is_near_chance:
+    if worst and limit is not None and fooled > limit and not verdict.is_near_chance:
         yield (
-            f"{_apart(worst.fooling.value, limit)} are fooled, above the limit of {limit:.1%} "
+            f"{_apart(fooled, limit)} are fooled, above the limit of {limit:.1%} "
             f"({name}, {worst.attack} {within(worst.threat)})."
         )
-    for case in verdict.worst:
+    for case in verdict.cases:
         if (lowest := _lowest(verdict, case)) < (floor := _floor(case.rung, plan) or 0):
+            at = "on average" if case is verdict.natural else within(case.threat)
             yield (
-                f"{name} gets {_apart(lowest, floor)} right on the {case.rung} rung "
-                f"{within(case.threat)}, below the floor of {floor:.1%}."
+                f"{name} gets {_apart(lowest, floor)} right on the {case.rung} rung {at}, below "
+                f"the floor of {floor:.1%}."
             )
 
 
 def _lowest(verdict: Verdict, case: WorstCase) -> float:
     """A δ that fools a few chips less may also mend fewer by chance."""
-    return min(case.accuracy.value, *[verdict.accuracy(trial).value for trial in case.trials])
+    each = () if case is verdict.natural else map(verdict.accuracy, case.trials)
+    return min(rate.value for rate in (case.accuracy, *each))
+
+
+def _most_fooled(verdict: Verdict, case: WorstCase) -> float:
+    """An attack on every chip may fool more than the worst case of a sample."""
+    return max(rate.value for rate in (case.fooling, *map(verdict.fooling, case.trials)))
 
 
 def _apart(value: float, limit: float) -> str:
@@ -79,6 +90,11 @@ def _apart(value: float, limit: float) -> str:
 
 
 def _doubts(verdict: Verdict, plan: Plan) -> Iterator[str]:
+    if plan.options.fail_above is not None and not any(
+        _limits_fooling(rung, plan)
+        for rung in (*verdict.untested, *[c.rung for c in verdict.worst])
+    ):
+        yield "--fail-above judges attacks, and none ran. Use --min-accuracy for these rungs."
     if verdict.is_near_chance:
         yield "it is near chance on clean chips, or gets only one class right."
     if verdict.misfed:
@@ -90,6 +106,8 @@ def _doubts(verdict: Verdict, plan: Plan) -> Iterator[str]:
         judged = [case for rung, case in verdict.at(threat).items() if _is_judged(rung, plan)]
         for case in judged:
             yield from (f"{trial.attack} failed {within(threat)}." for trial in case.failed)
+            if verdict.left_to_square(case) > CLEAR_GAP:
+                yield f"Square fools clearly more than the gradient attacks {within(threat)}."
         whole = [case for case in judged if case.rung in verdict.whole]
         # A higher rung makes up for one that fell short, unless that has a floor of its own.
         for case in whole:
@@ -103,11 +121,11 @@ def _passed(verdict: Verdict, plan: Plan) -> str:
     options, parts = plan.options, []
     limited = [case for case in verdict.worst if _limits_fooling(case.rung, plan)]
     if limited:
-        worst = max(case.fooling.value for case in limited)
+        worst = max(_most_fooled(verdict, case) for case in limited)
         rungs = ", ".join(dict.fromkeys(case.rung for case in limited))
         parts.append(f"at most {worst:.1%} are fooled on {rungs} (limit {options.fail_above:.1%})")
     lowest = {CLEAN: verdict.accuracy().value}
-    for case in verdict.worst:
+    for case in verdict.cases:
         lowest[case.rung] = min(lowest.get(case.rung, 1), _lowest(verdict, case))
     parts += [
         f"{name} accuracy is {accuracy:.1%} (floor {floor:.1%})"

@@ -15,7 +15,7 @@ from fbua_jax.jobs.training import has_card, trained_further
 from fbua_jax.models.external.interface import External
 from fbua_jax.presets import PRESETS
 from fbua_jax.settings import Hardening, Recipe, given, show_eps
-from fbua_jax.train.defences import DEFENCES, defence_epochs
+from fbua_jax.train.defences import DEFENCES, defence_epochs, named_defence
 
 # An ONNX file's batch norms are folded or fixed, so nothing takes up a large step.
 _ONNX_RATE = 3e-4
@@ -25,18 +25,19 @@ def hardened(base: OpenModel, options: HardenOptions, store: Store) -> tuple[Ope
     """Plan the training, and say what it is."""
     _require_trainable(base)
     attack = _attack(options.defence)
-    hardening = Hardening(
-        attack.name if attack else options.defence, arguments.budgets(options.eps)[0]
-    )
+    name, eps = attack.name if attack else options.defence, arguments.budgets(options.eps)[0]
+    hardening = Hardening(name, eps, options.sigma, options.leave_out)
+    if not attack:
+        named_defence(hardening)  # refuses its settings before any training
     recipe = _recipe(base, hardening.defence, options)
     defence = "+".join(filter(None, [base.defence, hardening.defence]))
     model = trained_further(
         base, base.data.train, recipe, options.seed, store, defence, hardening, attack
     )
-    return model, (
-        f"Trained further for {recipe.epochs} epochs with --defence {hardening.defence}, "
-        f"at {show_eps(hardening.eps)}."
-    )
+    without = f", without {', '.join(options.leave_out)}" * bool(options.leave_out)
+    settings = {"smoothing": f", at σ = {options.sigma:g}", "corruptions": without}
+    at = settings.get(name, f", at {show_eps(eps)}")
+    return model, f"Trained further for {recipe.epochs} epochs with --defence {name}{at}."
 
 
 def exported(model: OpenModel, given_as: Any, store: Store) -> tuple[Any, dict[str, bytes | str]]:

@@ -7,16 +7,20 @@ from typing import Literal, get_args
 
 from fbua_jax.errors import InputError, require, require_known
 from fbua_jax.jobs.options import ChipOptions
-from fbua_jax.settings import Effort, Hardening, Norm, check_seed
+from fbua_jax.settings import SIGMA, Effort, Hardening, Norm, check_seed, check_sigma
 
-Rung = Literal["controls", "transfer", "query", "white_box", "per_image"]
+Rung = Literal["natural", "controls", "transfer", "query", "white_box", "per_image", "certified"]
 ACCESS: dict[Rung, str] = {  # what the attacker has, least first
+    "natural": "no attacker",
     "controls": "nothing",
     "transfer": "neither the model nor its data",
     "query": "the model's scores, and training chips",
     "white_box": "the model's weights, and training chips",
     "per_image": "the model's weights, and each chip itself",
+    "certified": "anything, against the smoothed model",
 }
+UNIVERSAL: tuple[Rung, ...] = "controls", "transfer", "query", "white_box"
+ATTACKED: tuple[Rung, ...] = *UNIVERSAL, "per_image"
 CLEAN, EVERY = "clean", ""  # what a floor may be set for, besides a rung
 
 
@@ -27,9 +31,10 @@ class AuditOptions(ChipOptions):
     norm: Norm = "linf"
     """The budget bounds the largest change (linf) or the root mean square (l2)."""
     only: tuple[Rung, ...] = ()
-    """Test only these rungs. By default all but per_image."""
+    """Test only these rungs, on every chip. By default all but certified, and of those natural and
+    per_image on a sample."""
     per_image: bool = False
-    """Also attack each chip by itself."""
+    """Run AutoAttack on every chip, in place of a sample."""
     attack: tuple[str, ...] = ()
     """Further attacks: built-in names, or package.module:name. Each joins the rung of its kind."""
     steps: int | None = None
@@ -37,9 +42,13 @@ class AuditOptions(ChipOptions):
     perturbation: tuple[Path, ...] = ()
     """Further .npz files to score. They join the transfer rung."""
     effort: Effort = "standard"
-    """How long the attacks search."""
+    """How long the attacks search, and how large the samples are."""
     queries: int | None = None
     """The most images that the query search may ask about. By effort 10,000, 50,000 or 200,000."""
+    sigma: float = SIGMA
+    """The deviation of randomised smoothing's noise, in pixel units of [0, 1]."""
+    draws: int = 1000
+    """Noisy copies of each chip that a certificate counts. More allow a larger radius."""
     limit: int | None = None
     """Score a sample of so many held-out chips, balanced by class."""
     fail_above: float | None = None
@@ -65,6 +74,8 @@ class AuditOptions(ChipOptions):
         require(
             self.limit is None or self.limit > 0, f"--limit must be 1 or more; got {self.limit}."
         )
+        require(10 <= self.draws <= 10**6, f"--draws must be 10 to 1,000,000; got {self.draws}.")
+        check_sigma(self.sigma)
         check_seed(self.seed)
         _ = self.floors
 
@@ -90,12 +101,19 @@ class AuditOptions(ChipOptions):
         return floors
 
     @property
+    def usual(self) -> set[str]:
+        """The rungs that run with no `--only`."""
+        return {"natural", *ATTACKED}
+
+    @property
+    def by_name(self) -> set[str]:
+        """The rungs that were asked for, and so run on every chip."""
+        return {*(self.only or self.floors), *["per_image"] * self.per_image}
+
+    @property
     def rungs(self) -> list[Rung]:
-        """Those that run whole."""
-        asked = {*self.only} or {*ACCESS} - {"per_image"} | self.floors.keys()
-        return [
-            rung for rung in ACCESS if rung in asked or (rung == "per_image" and self.per_image)
-        ]
+        """Those that run with all their attacks."""
+        return [rung for rung in ACCESS if rung in self.by_name.union(self.only or self.usual)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,15 +121,29 @@ class HardenOptions(AuditOptions):
     eps: tuple[str, ...] = ("16/255",)
     """The budget to train at, in pixel units of [0, 1]. Any further ones are audited too."""
     defence: str = Hardening.defence
-    """What to train on: universal (running universal δ), shared (a δ for a few chips), smooth
-    (random fields), pgd, noe, none (a control), or any other attack's name."""
+    """What to train against: universal (one δ for all chips), per_image (a change for each chip),
+    corruptions, or smoothing (for a certificate). Or shared, smooth, pgd, noe, none (a control), or
+    any other attack's name."""
+    leave_out: tuple[str, ...] = ()
+    """Kinds that --defence corruptions does not train on, to see how it does on those."""
     epochs: int | None = None
-    """Epochs under the defence. By default so many that every defence takes about as long."""
+    """Epochs under the defence. By default they depend on the defence and the architecture."""
     batch: int | None = None
     """Images a step, over all devices."""
     rate: float | None = None
     """The peak learning rate."""
 
+    @property
+    def usual(self) -> set[str]:
+        return super().usual.union(["certified"] * (self.defence == "smoothing"))
+
     def check(self) -> None:
         super().check()
-        require(self.norm == "linf", "Hardening trains in the linf norm. Audit the result in l2.")
+        require(
+            self.norm == "linf" or self.defence in ("corruptions", "smoothing"),
+            "This defence trains in the linf norm. Audit the result in l2.",
+        )
+        require(
+            not self.leave_out or self.defence == "corruptions",
+            "--leave-out is for --defence corruptions.",
+        )

@@ -1,6 +1,6 @@
 """The trials of an audit, by rung. What is made against a model sees only training chips."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,11 +9,13 @@ import numpy as np
 from fbua_jax import attacks
 from fbua_jax.attacks import Method
 from fbua_jax.attacks.query import check_queries
-from fbua_jax.auditing.options import ACCESS, AuditOptions, Rung
+from fbua_jax.auditing.options import ACCESS, ATTACKED, UNIVERSAL, AuditOptions, Rung
 from fbua_jax.core.threat import Threat
 from fbua_jax.errors import require
+from fbua_jax.evaluate.corruptions import CORRUPTIONS, SEVERITIES
 from fbua_jax.evaluate.metrics import balanced_sample
 from fbua_jax.jobs import arguments
+from fbua_jax.jobs.cascade import in_turn
 from fbua_jax.jobs.crafting import crafted
 from fbua_jax.jobs.datasets import Split
 from fbua_jax.jobs.engine import require_fit, unfit
@@ -25,17 +27,19 @@ from fbua_jax.jobs.trials import Trial, series
 from fbua_jax.presets import PRESETS
 from fbua_jax.settings import Effort, given
 
+NO_BUDGET = Threat(0)  # of the natural rung
+
 
 class _Amounts(NamedTuple):
     draws: int  # of each random control
     transferred: int  # perturbations made on the substitutes
-    pgd_steps: int
+    samples: dict[Rung, int]  # the chips of the rungs that are slow, unless they are asked for
 
 
 _AMOUNTS: dict[Effort, _Amounts] = {
-    "quick": _Amounts(1, 1, 10),
-    "standard": _Amounts(3, 2, 20),
-    "thorough": _Amounts(10, 2, 100),
+    "quick": _Amounts(1, 1, {"natural": 200, "per_image": 30, "certified": 50}),
+    "standard": _Amounts(3, 2, {"natural": 1000, "per_image": 100, "certified": 200}),
+    "thorough": _Amounts(10, 2, {"natural": 5000, "per_image": 500, "certified": 1000}),
 }
 
 
@@ -54,30 +58,46 @@ class Plan:
         reasons = {rung: unfit(ms[0], model) for rung, ms in self.usual.items() if ms}
         return {rung: reason for rung, reason in reasons.items() if reason}
 
+    @property
+    def samples(self) -> dict[Rung, int]:
+        """The most chips that a rung scores, where that is fewer than the others do."""
+        options, most = self.options, _AMOUNTS[self.options.effort].samples
+        sampled = [rung for rung in self.usual if rung in most and rung not in options.by_name]
+        return {rung: most[rung] for rung in sampled if most[rung] < (options.limit or np.inf)}
+
     def trials(
-        self, model: OpenModel, split: Split, transferred: dict[Threat, dict[Method, int]]
+        self,
+        clean: Trial,
+        samples: Mapping[Rung, Split],
+        transferred: dict[Threat, dict[Method, int]],
     ) -> dict[tuple[Rung, Threat], list[Trial]]:
-        """A model's trials, by rung and budget."""
-        seed, draws = self.options.seed, _AMOUNTS[self.options.effort].draws
-        usual = [
-            m for rung, ms in self.usual.items() if rung not in self.untested(model) for m in ms
-        ]
-        methods = {method.name: method for method in (*self.further, *usual)}
-        ordered = [methods[name] for name in dict.fromkeys(m.name for m in (*usual, *self.further))]
+        """A model's trials, by rung and budget. A rung's usual ones come first."""
+        usual = {r: ms for r, ms in self.usual.items() if r not in self.untested(clean.victim)}
         found: dict[tuple[Rung, Threat], list[Trial]] = {}
+
+        def of(rung: Rung) -> list[Trial]:
+            on = replace(clean, split=samples.get(rung, clean.split), seed=self.options.seed)
+            return [replace(on, method=m, condition=m.condition) for m in usual.get(rung, ())]
+
+        found["natural", NO_BUDGET] = of("natural")
         for threat in self.threats:
+            trials = in_turn([replace(trial, threat=threat) for trial in of("per_image")])
             made = transferred.get(threat, {}).items()
-            trials = [Trial((model,), split, method, threat, of) for method, of in made]
-            for method in (
-                *ordered,
-                *[f for f, least in self.files.items() if least <= threat.eps],
-            ):
-                seeds = range(seed, seed + (draws if method.kind == "control" else 1))
-                trials += series((model,), split, method, threat, seeds)
-            for rung in ACCESS:
-                if of_rung := [trial for trial in trials if rung_of(trial.method) == rung]:
-                    found[rung, threat] = of_rung
-        return found
+            trials += [replace(clean, method=m, threat=threat, seed=seed) for m, seed in made]
+            named = {m.name: m for rung in UNIVERSAL for m in usual.get(rung, ())}
+            in_cascade = usual.get("per_image", ())
+            named |= {m.name: m for m in self.further if m not in (*in_cascade, *named.values())}
+            fitting = [file for file, least in self.files.items() if least <= threat.eps]
+            for method in (*named.values(), *fitting):
+                trials += series(clean.victims, clean.split, method, threat, self._seeds(method))
+            for rung in ATTACKED:
+                found[rung, threat] = [trial for trial in trials if rung_of(trial.method) == rung]
+        found |= {("certified", threat): of("certified") for threat in self.threats}
+        return {key: trials for key, trials in found.items() if trials}
+
+    def _seeds(self, method: Method) -> range:
+        draws = _AMOUNTS[self.options.effort].draws if method.kind == "control" else 1
+        return range(self.options.seed, self.options.seed + draws)
 
     def transferred(self, store: Store) -> dict[Threat, dict[Method, int]]:
         """Craft on simulated substitutes, once for all models. Gives each δ with its seed."""
@@ -138,27 +158,29 @@ def _usual_attacks(options: AuditOptions) -> dict[Rung, list[Method]]:
     if options.queries is not None:
         check_queries(options.queries)
     find, effort = attacks.find, options.effort
-    pgd = find("pgd").with_options(steps=_AMOUNTS[effort].pgd_steps)
     return {
+        "natural": [attacks.corruption(name, n) for name in CORRUPTIONS for n in SEVERITIES],
         "controls": list(map(find, attacks.CONTROLS)),
         "transfer": [],
         "query": [find("query").with_options(effort=effort, **given(queries=options.queries))],
         "white_box": [find("white_box").with_options(effort=effort)],
-        "per_image": [find("fgsm"), pgd, *[find("ddn")] * (options.norm == "l2")],
+        "per_image": list(map(find, attacks.AUTOATTACK)),
+        "certified": [attacks.certificate(options.sigma, options.draws)],
     }
 
 
-def scored_splits(models: Sequence[OpenModel], options: AuditOptions) -> list[Split]:
-    """For each model, the chips that all of them hold out, or a sample of those."""
+def scored_splits(models: Sequence[OpenModel], limit: int | None, seed: int) -> list[Split]:
+    """For each model, the chips that all of them hold out, or a sample of those.
+
+    A smaller sample is part of a larger one.
+    """
     tests = [model.data.test for model in models]
     ids = [test.load().ids for test in dict.fromkeys(tests)]
-    if all(each == ids[0] for each in ids) and (options.limit or np.inf) >= len(ids[0]):
+    if all(each == ids[0] for each in ids) and (limit or np.inf) >= len(ids[0]):
         return tests
     shared = set(ids[0]).intersection(*ids)
     rows = np.flatnonzero([name in shared for name in ids[0]])
-    rows = rows[
-        balanced_sample(tests[0].load().labels[rows], options.limit or len(rows), options.seed)
-    ]
+    rows = rows[balanced_sample(tests[0].load().labels[rows], limit or len(rows), seed)]
     kept = {ids[0][row] for row in rows}
     return [
         test.holding(test.load().take(np.flatnonzero([name in kept for name in test.load().ids])))

@@ -2,19 +2,22 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from fbua_jax.auditing.certified import certificate_settings, certified_rates
 from fbua_jax.auditing.comparison import differences
 from fbua_jax.auditing.gate import Gate
+from fbua_jax.auditing.natural import kind_accuracies
 from fbua_jax.auditing.options import AuditOptions, HardenOptions
-from fbua_jax.auditing.verdict import Verdict
+from fbua_jax.auditing.verdict import Verdict, WorstCase
 from fbua_jax.evaluate.metrics import Rate
 from fbua_jax.jobs.datasets import is_named
 from fbua_jax.jobs.opening import each_source
 from fbua_jax.jobs.options import ChipOptions
 from fbua_jax.jobs.store import environment
+from fbua_jax.report.results import MEAN, WORST_CASE
 from fbua_jax.settings import show_eps
 
 FILE, FORMAT = "summary.json", 1
@@ -56,17 +59,17 @@ def summary(
 def _model(verdict: Verdict) -> dict[str, Any]:
     model = verdict.model
     rungs: dict[str, dict[str, Any]] = {}
-    for case in verdict.worst:
-        rungs[case.rung] = rungs.get(case.rung, {}) | {
-            show_eps(case.threat.eps): {
-                "eps": case.threat.eps,
-                "norm": case.threat.norm,
-                "attack": case.attack,
-                "fooling": _rate(case.fooling),
-                "accuracy": _rate(case.accuracy),
-                "failed": [trial.attack for trial in case.failed],
-            }
-        }
+    if (mean := verdict.natural) and (worst := verdict.worst_corruption):
+        kinds = {name: _rate(rate) for name, rate in kind_accuracies(verdict, mean).items()}
+        rungs["natural"] = {MEAN: _figures(mean) | {"kinds": kinds}, WORST_CASE: _figures(worst)}
+    for case in (*verdict.worst, *verdict.certified):
+        entry: dict[str, Any] = asdict(case.threat) | {"attack": case.attack}
+        if case.rung == "certified":
+            entry |= {name: _rate(rate) for name, rate in certified_rates(verdict, case).items()}
+            entry |= certificate_settings(verdict, case)
+        else:
+            entry |= _figures(case) | {"failed": [trial.attack for trial in case.failed]}
+        rungs.setdefault(case.rung, {})[show_eps(case.threat.eps)] = entry
     return {
         "name": model.name,
         "defence": model.defence,
@@ -84,6 +87,10 @@ def _model(verdict: Verdict) -> dict[str, Any]:
         "rungs": rungs,
         "not_tested": dict(verdict.untested),
     }
+
+
+def _figures(case: WorstCase) -> dict[str, Any]:
+    return {"fooling": _rate(case.fooling), "accuracy": _rate(case.accuracy)}
 
 
 def _rate(rate: Rate) -> dict[str, float]:
@@ -129,8 +136,7 @@ def next_step(
     if options.only:
         return ["Next, run the same command without --only, for the rungs that were not tested."]
     if model.defence or model.no_gradient:
-        line = "Next, add --per-image to see what an attacker who has each chip can do."
-        return [line] * ("per_image" not in options.rungs and not model.no_gradient)
+        return []
     out = Path("runs/hardened")
     while out.exists():
         out = out.with_name(f"{out.name}-again")

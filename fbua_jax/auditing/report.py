@@ -5,13 +5,17 @@ from dataclasses import replace
 from functools import partial
 
 from fbua_jax.auditing import comparison, sentences, tables
+from fbua_jax.auditing.certified import certified_blocks
 from fbua_jax.auditing.examples import worst_examples
+from fbua_jax.auditing.natural import natural_blocks
 from fbua_jax.auditing.verdict import Verdict
 from fbua_jax.core.threat import Threat
 from fbua_jax.jobs.arguments import file_name
 from fbua_jax.report import figures
 from fbua_jax.report.blocks import Block, Plot, Report, Section
 from fbua_jax.settings import show_eps
+
+_PROVING_RUNGS = {"corruptions": "natural", "per_image": "per_image", "smoothing": "certified"}
 
 
 def audit_report(verdicts: Sequence[Verdict], threats: Sequence[Threat]) -> Report:
@@ -40,17 +44,29 @@ def hardening_report(
         f"Clean accuracy on {old.n:,} held-out chips of {before.model.data.name} went from "
         f"{old.value:.1%} to {new.value:.1%} ({100 * (new.value - old.value):+z.1f} points).",
         before.model.feeding,
+        sentences.sampled(after),
+        *_other_gains(before, after),
         *[line for threat in threats for line in _gains(before, after, threat)],
     ]
+    lines = list(filter(None, lines))
     named, title = {"before": before, "after": after}, f"Hardening of {before.model.name}"
     report = _of_several(title, lines, named, threats, "before_and_after")
+    defence = after.model.defence.rpartition("+")[2]
+    proof = _PROVING_RUNGS.get(defence, "white_box")
     unproven = (
-        "The white_box rung was not tested. A defence can hold against old perturbations and fall "
-        "to a fresh one: run the same command without --only."
+        f"The {proof} rung was not tested, and it is the test of this defence: add it to --only."
     )
-    return replace(
-        report, warnings=[*report.warnings, *[unproven] * ("white_box" not in after.whole)]
-    )
+    return replace(report, warnings=[*report.warnings, *[unproven] * (proof not in after.whole)])
+
+
+def _other_gains(before: Verdict, after: Verdict) -> list[str]:
+    names = {"natural": "Mean accuracy under corruption", "certified": "Certified accuracy"}
+    return [
+        f"{names[new.rung]}{f' within {show_eps(new.threat.eps)}' * (new.rung == 'certified')} "
+        f"went from {old.accuracy.value:.1%} to {new.accuracy.value:.1%}."
+        for old, new in zip(before.cases, after.cases, strict=False)
+        if new.rung in names
+    ]
 
 
 def _gains(before: Verdict, after: Verdict, threat: Threat) -> list[str]:
@@ -101,26 +117,26 @@ def _of_several(
 
 def _details(verdict: Verdict, threats: Sequence[Threat]) -> list[Block]:
     cases = list(verdict.at(threats[-1]).values())
+    others = [*natural_blocks(verdict), *certified_blocks(verdict)]
     if not cases:
-        return [tables.classes_table(verdict, cases)]
+        return [*others, tables.classes_table(verdict, cases)]
     at = f"Examples and classes are at {show_eps(threats[-1].eps)}."
     by_budget: list[Block] = [_curves(verdict), at] if threats[1:] else []
     return [
         *by_budget,
         worst_examples(verdict, cases),
+        *others,
         tables.classes_table(verdict, cases),
         tables.attacks_table(verdict, threats),
     ]
 
 
 def _curves(verdict: Verdict) -> Plot:
-    points: dict[str, list[list[float]]] = {}
-    for case in verdict.worst:
-        point = [255 * case.threat.eps, *[100 * share for share in case.fooling[:3]]]
-        points.setdefault(case.rung, []).append(point)
-    curves = {
-        rung: figures.Curve._make([*zip(*each, strict=True), False])
-        for rung, each in points.items()
+    curves: dict[str, figures.Curve] = {
+        rung: figures.rate_curve(
+            (255 * c.threat.eps, c.fooling) for c in verdict.worst if c.rung == rung
+        )
+        for rung in dict.fromkeys(case.rung for case in verdict.worst)
     }
     draw = partial(figures.curves, curves, "budget, in grey levels of 255", "fooled, %")
     return Plot("budgets", "Each rung's worst case by budget, with 95% intervals.", draw)

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from fbua_jax.auditing.comparison import differences
 from fbua_jax.auditing.examples import image_files
 from fbua_jax.auditing.gate import STATUS, Gate
 from fbua_jax.auditing.plan import Plan
+from fbua_jax.auditing.rows import verdict_rows
 from fbua_jax.auditing.verdict import Verdict
 from fbua_jax.jobs import predictions
 from fbua_jax.jobs.arguments import file_name
@@ -23,7 +25,7 @@ from fbua_jax.jobs.outputs import Results
 from fbua_jax.report import page
 from fbua_jax.report.blocks import Report
 
-NOT_TESTED = -2  # in `predictions.npz`, where an attack could run only on some of the models
+NOT_TESTED = -2  # in `predictions.npz`, where a model or a chip was left out of an attack
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,7 +83,7 @@ def result_of(
     files: Mapping[str, bytes | str],
 ) -> AuditResult:
     """Read all that is needed out of the store, which may be gone afterwards."""
-    rows = [row for verdict in verdicts for row in verdict.rows(study)]
+    rows = [row for verdict in verdicts for row in verdict_rows(verdict, study)]
     rows += [difference.row(study) for difference in differences(verdicts)]
     summary = record.summary(verdicts, plan.options, gate, report.warnings, command)
     engine = verdicts[0].engine
@@ -101,21 +103,30 @@ def saved_images(verdicts: Sequence[Verdict], plan: Plan, as_arrays: bool) -> di
     names = [verdict.model.name for verdict in verdicts]
     names = names if len(set(names)) == len(names) else [v.model.title for v in verdicts]
     return {
-        f"images/{file_name(name).strip('-')}/{rung}/{path}": content
+        f"images/{file_name(name).strip('-')}/{case.rung}/{path}": content
         for name, verdict in zip(names, verdicts, strict=True)
-        for rung, case in verdict.at(plan.threats[-1]).items()
+        for case in filter(None, [verdict.worst_corruption, *verdict.at(plan.threats[-1]).values()])
         for path, content in image_files(verdict, case, as_arrays).items()
     }
 
 
 def _predictions(verdicts: Sequence[Verdict]) -> bytes:
-    chips, answers = verdicts[0].chips, {}
+    chips = verdicts[0].chips
+    answers: dict[str, np.ndarray] = {}
+    shape = len(verdicts), len(chips)
+    radii = np.full(shape, np.nan)
     for place, verdict in enumerate(verdicts):
-        for case in verdict.worst:
+        places = cache(verdict.places)
+        for case in verdict.cases:
             for trial in case.trials:
                 key = predictions.describe(trial, rung=case.rung)
-                if key not in answers:
-                    answers[key] = np.full((len(verdicts), len(chips)), NOT_TESTED, np.int32)
-                answers[key][place] = verdict.engine.arrays(trial)["predictions"]
-    clean = [verdict.engine.arrays(verdict.clean)["predictions"] for verdict in verdicts]
-    return predictions.of_chips([v.model.title for v in verdicts], chips, clean, chips, answers)
+                table = answers.setdefault(key, np.full(shape, NOT_TESTED, np.int32))
+                table[place, places(trial.split)] = verdict.array(trial, "predictions")
+        for case in verdict.certified[:1]:
+            radii[place, places(case.split)] = verdict.array(case.trials[0], "radii")
+    clean = [verdict.array(verdict.clean, "predictions") for verdict in verdicts]
+    titles, more = (
+        [v.model.title for v in verdicts],
+        {"radii": radii} if verdicts[0].certified else {},
+    )
+    return predictions.of_chips(titles, chips, clean, chips, answers, **more)

@@ -3,15 +3,19 @@
 import numpy as np
 
 from fbua_jax import attacks
+from fbua_jax.auditing.certified import certified_sentence, out_of_reach
+from fbua_jax.auditing.natural import natural_sentence
 from fbua_jax.auditing.options import ACCESS
 from fbua_jax.auditing.verdict import CLEAR_GAP, Verdict, WorstCase
 from fbua_jax.core.threat import Threat
 from fbua_jax.evaluate import conditions
+from fbua_jax.jobs.datasets import Split
 from fbua_jax.jobs.models import LIKELY_CAUSES, is_near_chance
 from fbua_jax.settings import show_eps
 
 _NAMED = 3  # weakest classes, and any that tie with the last of them
 _LEANS = 0.1  # of the chips, fooled by a flat offset
+_SQUARE_SHARE = 0.002  # of the chips, as in AutoAttack's own check
 _WEAK_CLASS = 0.5  # clean accuracy
 
 
@@ -28,19 +32,32 @@ def findings(verdict: Verdict, threat: Threat) -> list[str]:
         f"{model.title} gets {clean.value:.1%} of {clean.n:,} held-out chips of {model.data.name} "
         f"right. Fooling is counted on those {verdict.right(verdict.clean).sum():,}.",
         model.feeding,
-        _per_image(per_image, universal) if per_image else "",
+        _per_image(per_image, universal, verdict.clean.split) if per_image else "",
         _universal(universal, per_image) if universal else "No universal perturbation was tested.",
         _weakest(worst) if worst else "",
+        natural_sentence(verdict, verdict.natural) if verdict.natural else "",
+        *[certified_sentence(verdict, case) for case in verdict.certified if case.threat == threat],
+        sampled(verdict),
         " ".join(filter(None, [_clutter(verdict), _brightness(verdict, threat)])),
     ]
     return list(filter(None, lines))
 
 
-def _per_image(case: WorstCase, universal: WorstCase | None) -> str:
+def sampled(verdict: Verdict) -> str:
+    """Name the rungs that scored only some of the chips."""
+    sizes = {c.rung: c.split.size for c in verdict.cases if c.split is not verdict.clean.split}
+    return bool(sizes) * (
+        f"Sampled, evenly by class: {', '.join(f'{rung} {n:,}' for rung, n in sizes.items())} of "
+        f"the {len(verdict.chips):,} chips. --only {' '.join(sizes)} scores them all."
+    )
+
+
+def _per_image(case: WorstCase, universal: WorstCase | None, whole: Split) -> str:
+    of = "them" if case.split is whole else f"a sample of {case.fooling.n:,}"
     is_worst = not universal or case.fooling.value >= universal.fooling.value
     return (
         f"{'Worst case found: a' if is_worst else 'A'} change for each chip {within(case.threat)}, "
-        f"{case.attack}, fools {case.fooling.value:.1%} of them. It needs {ACCESS[case.rung]}."
+        f"{case.attack}, fools {case.fooling.value:.1%} of {of}. It needs {ACCESS[case.rung]}."
     )
 
 
@@ -85,6 +102,12 @@ def _brightness(verdict: Verdict, threat: Threat) -> str:
     return f"It {leans} on brightness: a flat offset fools {fooled:.1%}."
 
 
+def _gives_probabilities(verdict: Verdict) -> bool:
+    """Those of a model from elsewhere are turned back into logits when it is opened."""
+    scores = verdict.model.predictor(np.array(verdict.chips.images[:16]))
+    return bool((scores >= 0).all() and np.allclose(scores.sum(1), 1, atol=1e-3))
+
+
 def warnings(verdict: Verdict) -> list[str]:
     """Whatever should keep a reader from trusting a figure."""
     model, clean, name = verdict.model, verdict.accuracy(), verdict.model.title
@@ -116,12 +139,21 @@ def warnings(verdict: Verdict) -> list[str]:
         f"The {rung} rung was not tested on {name} ({why})."
         for rung, why in verdict.untested.items()
     ]
+    lines += [out_of_reach(verdict, case) for case in verdict.certified]
+    if any(case.rung == "per_image" for case in verdict.worst) and _gives_probabilities(verdict):
+        lines.append(f"{name} gives probabilities, on which attacks are weaker. Return its logits.")
     for case in verdict.worst:
         for trial in case.trials:
             made = [verdict.engine.perturbation(job).meta for job in verdict.engine.crafting(trial)]
             said = next((meta["warning"] for meta in made), "")
             if said := said or "failed: it found no true slope to follow" * (trial in case.failed):
                 lines.append(f"{trial.attack} {said} ({name}).")
+        if (share := verdict.left_to_square(case)) > _SQUARE_SHARE:
+            lines.append(
+                f"Square, which uses no gradient, fools {share:.1%} of the chips after the attacks "
+                f"that do have failed ({name}). The model may mask its gradients, and a stronger "
+                "attack may fool more."
+            )
         if lower := verdict.beating(case):
             lines.append(
                 f"The {case.rung} rung has more access than {' and '.join(lower)}, yet fools less "

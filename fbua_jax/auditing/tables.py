@@ -25,10 +25,12 @@ def not_tested(verdict: Verdict, rung: Rung) -> str:
 def rungs_table(verdict: Verdict, threats: Sequence[Threat]) -> Table:
     rows: list[Cells] = []
     for rung, access in ACCESS.items():
-        cases = [case for case in verdict.worst if case.rung == rung]
+        cases = [case for case in verdict.cases if case.rung == rung]
         for case in cases:
             attack = case.attack + " (failed)" * bool(case.failed)
+            attack += f", on {case.split.size:,} chips" * (case.split is not verdict.clean.split)
             figures = _figures(case.fooling, case.accuracy)
+            figures = ["", "", figures[2]] if rung == "certified" else figures
             rows.append([rung, access, *_budget(case.threat, threats), attack, *figures])
         if not cases:
             rows.append(
@@ -36,7 +38,13 @@ def rungs_table(verdict: Verdict, threats: Sequence[Threat]) -> Table:
             )
     labels = "rung", "the attacker has", *["budget"] * (len(threats) > 1), "strongest"
     header = *labels, "fooled", "95% interval", "accuracy"
-    return Table("ladder", "The worst case on each rung, in %.", header, rows, len(labels))
+    return Table(
+        "ladder",
+        "The worst case on each rung, and the mean on natural, in %.",
+        header,
+        rows,
+        len(labels),
+    )
 
 
 def attacks_table(verdict: Verdict, threats: Sequence[Threat]) -> Table:
@@ -58,7 +66,12 @@ def attacks_table(verdict: Verdict, threats: Sequence[Threat]) -> Table:
         "95% interval",
         "accuracy",
     )
-    return Table("attacks", "Every attack, in %.", header, rows)
+    return Table(
+        "attacks",
+        "Every attack, in %. The figures of AutoAttack's four are cumulative.",
+        header,
+        rows,
+    )
 
 
 def classes_table(verdict: Verdict, cases: Sequence[WorstCase]) -> Table:
@@ -77,7 +90,7 @@ def classes_table(verdict: Verdict, cases: Sequence[WorstCase]) -> Table:
 
 
 def _budget(threat: Threat, threats: Sequence[Threat]) -> list[str]:
-    return [show_eps(threat.eps)] * (len(threats) > 1)
+    return [show_eps(threat.eps) if threat in threats else ""] * (len(threats) > 1)
 
 
 def _figures(fooling: Rate, accuracy: Rate) -> Cells:

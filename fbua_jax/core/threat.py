@@ -93,6 +93,11 @@ def is_eight_bit(images: Pixels) -> Array:
     return (jnp.abs(images * 255 - jnp.rint(images * 255)) < _LEVEL_ERROR).all()
 
 
+def is_whole_levels(eps: Any) -> Any:
+    """Whether a budget is a whole number of grey levels."""
+    return abs((eps * 255 + 0.5) % 1 - 0.5) < _LEVEL_ERROR
+
+
 def whole_levels(deltas: Images, eps: Any, l2: Any) -> Images:
     """Round each image's change to whole grey levels, without leaving the budget.
 

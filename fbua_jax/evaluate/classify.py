@@ -1,6 +1,7 @@
 """Chips through a classifier, which need only be a predictor: images in, class scores out."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +11,25 @@ from jaxtyping import Array
 
 from fbua_jax.core.devices import true_float32
 from fbua_jax.core.resizing import resize
-from fbua_jax.core.threat import Threat, is_eight_bit, perturb, project_each, whole_levels
-from fbua_jax.core.types import Batch, Images, Model, PerImage, Progress, silent
+from fbua_jax.core.threat import (
+    Threat,
+    is_eight_bit,
+    is_whole_levels,
+    perturb,
+    project_each,
+    whole_levels,
+)
+from fbua_jax.core.types import Batch, Images, Model, Output, PerImage, Progress, Shape, silent
 from fbua_jax.data.streaming import ImageArray
 from fbua_jax.errors import require, require_pixels
 from fbua_jax.evaluate import loop
+from fbua_jax.evaluate.corruptions import corrupt
 from fbua_jax.evaluate.loop import BLOCK, ByRow, Change, runner
 
 type Predictor = Callable[[np.ndarray], np.ndarray]
 
 _BLOCK_PIXELS = BLOCK * 224**2
+_NO_MODEL = Model({}, lambda _, images: Output(images), micro_batch=8)  # for `runner` to size calls
 
 
 def logits_of(model: Model, batch: Batch) -> Array:
@@ -33,12 +43,17 @@ def predictor(model: Model) -> Predictor:
     return lambda images: run(Batch(images, None))
 
 
+def block_size(shape: Shape) -> int:
+    """How many images of a shape are held at once."""
+    return min(max(_BLOCK_PIXELS // int(np.prod(shape)), 1), BLOCK)
+
+
 def blocks(
     images: ImageArray, labels: np.ndarray | None = None, progress: Progress = silent
 ) -> Iterator[Batch]:
     """Read the images a few hundred at a time. A batch's `ids` are its rows."""
     require(len(images), "There are no images to score.")
-    size = min(max(_BLOCK_PIXELS // int(np.prod(images.shape[1:])), 1), BLOCK)
+    size = block_size(images.shape[1:])
     for first in range(0, len(images), size):
         progress(first, len(images))
         block = images[first : first + size]
@@ -70,19 +85,35 @@ def adding(delta: np.ndarray) -> Change:
 _perturb = jax.jit(perturb)
 
 
-def attacking(attack: PerImage, model: Model, threat: Threat, seed: int = 0) -> Change:
+def corrupting(name: str, severity: int, seed: int) -> Change:
+    """Corrupt each image, with draws of its own."""
+    return runner(Partial(_corrupted(name), jax.random.key(seed), float(severity)), _NO_MODEL)
+
+
+@cache  # one function for each, so that it compiles once
+def _corrupted(name: str) -> Callable[..., Images]:
+    return lambda key, severity, model, batch: corrupt(name, key, batch, severity)
+
+
+def attacking(
+    attack: PerImage, model: Model, threat: Threat, seed: int = 0, exact: bool = False
+) -> Change:
     """Attack each chip, and hold its change to the budget.
 
-    An 8-bit chip is changed by whole grey levels, so that the result holds for a saved file.
+    An 8-bit chip is changed by whole grey levels, so that it can be saved as one. With `exact`,
+    that is done only where it costs none of the budget: in L-infinity, for whole levels.
     """
-    bound = loop.attacking(attack, jax.random.key(seed), threat.eps)
-    return runner(Partial(_within, bound, threat.eps, threat.norm == "l2"), model)
+    bound, l2 = loop.attacking(attack, jax.random.key(seed), threat.eps), threat.norm == "l2"
+    rounds = 255 * threat.eps >= 0.999 and (not exact or (is_whole_levels(threat.eps) and not l2))
+    return runner(Partial(_within, bound, threat.eps, l2, rounds), model)
 
 
-def _within(attack: ByRow, eps: Array, l2: Array, model: Model, batch: Batch) -> Images:
+def _within(
+    attack: ByRow, eps: Array, l2: Array, rounds: Array, model: Model, batch: Batch
+) -> Images:
     deltas = project_each(jnp.nan_to_num(attack(model, batch) - batch.images), batch, eps, l2)
     levels = jnp.rint(255 * batch.plus(whole_levels(deltas, eps, l2)))
-    rounds = jax.vmap(is_eight_bit)(batch.images) & (255 * eps >= 0.999)
+    rounds = jax.vmap(is_eight_bit)(batch.images) & rounds
     return jnp.where(
         rounds[:, None, None, None], jnp.take(_GREY_LEVELS, levels.astype(int)), batch.plus(deltas)
     )

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fbua_jax.core.draws import quick_key
+from fbua_jax.core.draws import normal, quick_key, uniform
 from fbua_jax.core.types import Batch, Images
 
 type Image = Float[Array, "h w c"]
@@ -40,14 +40,14 @@ class Corruption(NamedTuple):
 def _speckle(key: PRNGKeyArray, image: Image, looks: Array) -> Image:
     """Multiply the power by a gamma variable of mean one, drawn as Wilson and Hilferty do."""
     mean, deviation = _once((1 - 1 / (9 * looks), 1 / (3 * jnp.sqrt(looks))))
-    root = jnp.maximum(mean + deviation * jax.random.normal(key, image.shape), 0)
+    root = jnp.maximum(mean + deviation * normal(key, image.shape), 0)
     return image * root * jnp.sqrt(root)
 
 
 def _thermal_noise(key: PRNGKeyArray, image: Image, snr: Array) -> Image:
     """Add complex Gaussian noise, and take the magnitude."""
     deviation = _once(jnp.sqrt(jnp.mean(image**2) / 10 ** (snr / 10) / 2))
-    real, imaginary = deviation * jax.random.normal(key, (2, *image.shape))
+    real, imaginary = deviation * normal(key, (2, *image.shape))
     return jnp.sqrt((image + real) ** 2 + imaginary**2)
 
 
@@ -82,7 +82,7 @@ def _defocus(key: PRNGKeyArray, image: Image, degrees: Array) -> Image:
 
 def _interference(key: PRNGKeyArray, image: Image, ratio: Array) -> Image:
     """Add the power of stripes that lie nearly along azimuth, 4 to 16 pixels apart."""
-    spacing, tilt, phase = jax.random.uniform(key, (3,))
+    spacing, tilt, phase = uniform(key, (3,))
     frequency = 2 * jnp.pi / (4 * 4**spacing)
     down = _once(jnp.exp(1j * (frequency * jnp.arange(len(image)) + 2 * jnp.pi * phase)))
     across = _once(jnp.exp(0.4j * (tilt - 0.5) * frequency * jnp.arange(image.shape[1])))
@@ -92,13 +92,13 @@ def _interference(key: PRNGKeyArray, image: Image, ratio: Array) -> Image:
 
 def _calibration(key: PRNGKeyArray, image: Image, error: Array) -> Image:
     """Change the gain by so many decibels and the gamma by 4% for each, either way."""
-    gain, gamma = error * jax.random.rademacher(key, (2,), jnp.float32)
+    gain, gamma = jnp.where(uniform(key, (2,)) < 0.5, -error, error)
     return _once(10 ** (gain / 20)) * jnp.exp(_once(_GAMMA_PER_DB**gamma) * jnp.log(image))
 
 
 def _shift(key: PRNGKeyArray, image: Image, percent: Array) -> Image:
     """Move the image in a random direction by whole pixels, and fill in its reflection."""
-    angle = 2 * jnp.pi * jax.random.uniform(key)
+    angle = 2 * jnp.pi * uniform(key, ())
     for axis, share in enumerate((jnp.sin(angle), jnp.cos(angle))):
         side = image.shape[axis]
         places = jnp.abs(jnp.arange(side) - jnp.rint(share * side * percent / 100).astype(int))
@@ -108,7 +108,7 @@ def _shift(key: PRNGKeyArray, image: Image, percent: Array) -> Image:
 
 def _occlusion(key: PRNGKeyArray, image: Image, percent: Array) -> Image:
     """Cast a rectangular shadow, centred in the middle third of the image."""
-    centre = (1 + jax.random.uniform(key, (2,))) / 3
+    centre = (1 + uniform(key, (2,))) / 3
     rows, columns = (
         jnp.abs((jnp.arange(side) + 0.5) / side - middle) < jnp.sqrt(percent / 100) / 2
         for side, middle in zip(image.shape, centre, strict=False)

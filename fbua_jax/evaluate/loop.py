@@ -1,6 +1,7 @@
 """Run a function of a model over any number of images, on all devices."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -40,9 +41,12 @@ def runner(function: ByRow, model: Model) -> Callable[[Batch], np.ndarray]:
 
     def run(batch: Batch) -> np.ndarray:
         size = call_size(model, *batch.images.shape[1:3])
-        calls = np.arange(len(batch) + -len(batch) % size).reshape(-1, size)
-        parts = [compiled(*shared, take_rows(batch, rows)) for rows in calls]
-        return np.concatenate([part[:size] for part in jax.device_get(parts)])[: len(batch)]
+        # Micro-batches are dealt to the devices in turn, so that they share the padding too.
+        dealt = np.argsort(np.arange(size) // model.micro_batch % mesh().size, stable=True)
+        calls = np.arange(len(batch) + -len(batch) % size).reshape(-1, size)[:, dealt]
+        masked = (replace(take_rows(batch, rows), mask=rows < len(batch)) for rows in calls)
+        parts = jax.device_get([compiled(*shared, part) for part in masked])
+        return np.concatenate([part[np.argsort(dealt)] for part in parts])[: len(batch)]
 
     return run
 

@@ -50,9 +50,11 @@ def paired_difference(first: np.ndarray, second: np.ndarray) -> Rate:
     """The share of hits in `first` minus that in `second`, on the same images.
 
     The interval is that of Agresti and Min, Simple improved confidence intervals for comparing
-    matched proportions, 2005, which has a width even where the two always agree.
+    matched proportions, 2005, which has a width even where the two always agree. It is on the
+    safe side for an image's mean of several hits.
     """
-    gained, lost, n = (first & ~second).sum() + 0.5, (second & ~first).sum() + 0.5, len(first) + 2
+    changes, n = np.subtract(first, second, dtype=float), len(first) + 2
+    gained, lost = (0.5 + np.maximum(each, 0).sum() for each in (changes, -changes))
     centre, half = (gained - lost) / n, _Z * (gained + lost - (gained - lost) ** 2 / n) ** 0.5 / n
     value = float(first.mean() - second.mean())
     return Rate(value, float(max(centre - half, -1)), float(min(centre + half, 1)), len(first))

@@ -87,6 +87,7 @@ def _score(trial: Trial, change_for: Callable[[Shape], Change], progress: Progre
                 part["changed"].append((changed[shape] != batch.images).any((1, 2, 3)))
             if mistaken and victim is trial.victim:
                 mistaken.add(changed[shape][answers != batch.labels])
+                part["mistaken_rows"].append(batch.ids[answers != batch.labels])
     results = [{name: np.concatenate(each) for name, each in part.items()} for part in parts]
     if mistaken:
         results[0]["mistaken"] = mistaken.mapped()

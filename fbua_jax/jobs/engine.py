@@ -12,8 +12,11 @@ from fbua_jax.attacks import Method
 from fbua_jax.core.threat import Threat
 from fbua_jax.core.types import Progress, Shape
 from fbua_jax.errors import require
+from fbua_jax.evaluate import classify
 from fbua_jax.evaluate.loop import Change
 from fbua_jax.evaluate.metrics import Rates
+from fbua_jax.jobs import cascade
+from fbua_jax.jobs.certification import certificates
 from fbua_jax.jobs.classification import CLASSIFICATION
 from fbua_jax.jobs.crafting import as_files, attack_settings, crafted, crafting_job
 from fbua_jax.jobs.detection import DETECTION
@@ -78,6 +81,15 @@ class Engine:
 
     def change(self, trial: Trial, shape: Shape) -> Change:
         """How a trial changes images of that shape."""
+        if trial.method.kind == "corruption":
+            severity = dict(trial.method.options)["severity"]
+            return task_of(trial).corrupting(trial.attack, severity, trial.seed or 0)
+        if trial.after:
+            threat, model = self._threat(trial), trial.victim.model
+            attack = classify.attacking(
+                trial.method.built(threat), model, threat, trial.seed or 0, exact=True
+            )
+            return cascade.only_on(cascade.still_right(trial, self.arrays(trial.after)), attack)
         delta = self.delta(trial, shape)
         if delta is not None or trial.method.kind == "clean":
             return task_of(trial).adding(trial, delta)
@@ -126,12 +138,24 @@ class Engine:
         return task_of(trial).attacking(attack, trial.target.model, threat, trial.seed or 0)
 
     def _score(self, trial: Trial, progress: Progress) -> Arrays:
-        task, shared = task_of(trial), {}
-        if trial.method.kind == "per_image":
-            shared["sloped"] = trial.method.needs != "gradients" or self._has_gradient(trial)
-        by_victim = enumerate(task.score(trial, partial(self.change, trial), progress))
+        if trial.method.kind == "certificate":
+            by_victim = [certificates(trial, progress)]
+        else:
+            by_victim = task_of(trial).score(trial, partial(self.change, trial), progress)
+        earlier = self.arrays(trial.after) if trial.after else {}
+        if earlier:
+            by_victim = [cascade.carried_over(trial, by_victim[0], earlier)]
+        shared = {}
+        if "sloped" in earlier:
+            shared["sloped"] = earlier["sloped"]
+        elif trial.method.kind == "per_image":
+            shared["sloped"] = np.array(
+                trial.method.needs != "gradients" or self._has_gradient(trial)
+            )
         return {
-            f"{n} {name}": x for n, arrays in by_victim for name, x in (arrays | shared).items()
+            f"{n} {name}": x
+            for n, arrays in enumerate(by_victim)
+            for name, x in (arrays | shared).items()
         }
 
     def _has_gradient(self, trial: Trial) -> bool:
@@ -152,9 +176,10 @@ class Engine:
             "data": [split.digest, split.seen, not split.part],
             "shapes": [victim.shape for victim in trial.victims],
         }
+        earlier = [self.job(trial.after)] if trial.after else []
         models = [model.job for model in (*trial.victims, trial.target)]
         passes = {net: n for v in trial.victims for net, n in v.passes(split.size).items()}
-        if method.kind == "per_image":
+        if method.kind in ("per_image", "certificate"):
             passes |= trial.target.passes((1 + method.passes) * split.size)
         return Job(
             "test" if trial == Trial(trial.victims, trial.victim.data.test) else kind,
@@ -162,6 +187,6 @@ class Engine:
             settings,
             saving(partial(compute or Engine._score, self, trial)),
             ("attacks", "evaluate"),
-            (*models, *self.crafting(trial), *split.needs),
+            (*models, *self.crafting(trial), *split.needs, *earlier),
             passes,
         )

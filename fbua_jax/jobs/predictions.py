@@ -26,6 +26,7 @@ def of_chips(
     clean: Any,
     scored: Chips | None = None,
     answers: Mapping[str, Any] | None = None,
+    **more: Any,
 ) -> bytes:
     """`clean` is [victims, chips] on `test`, and each of `answers` the same on `scored`."""
     arrays = {
@@ -38,7 +39,7 @@ def of_chips(
     if scored and answers:
         arrays |= {"ids": scored.ids, "labels": scored.labels}
         arrays |= {"trials": list(answers), "predictions": list(answers.values())}
-    return npz(**arrays)
+    return npz(**arrays, **more)
 
 
 def of_scenes(engine: Engine) -> bytes:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fbua_jax.core.threat import Threat
 from fbua_jax.core.types import Batch, Model, PerImage, Progress, Shape
+from fbua_jax.evaluate import classify
 from fbua_jax.evaluate.loop import Change
 from fbua_jax.evaluate.metrics import Rates
 from fbua_jax.jobs.store import Arrays
@@ -28,3 +29,5 @@ class Task(NamedTuple):
     score: Callable[[Trial, Callable[[Shape], Change], Progress], list[Arrays]]
     # One victim's figures, from its arrays in the trial and on clean images.
     rates: Callable[[Trial, Arrays, Arrays], Rates]
+    # The change of a corruption, from its name, severity and seed.
+    corrupting: Callable[[str, int, int], Change] = classify.corrupting

@@ -20,6 +20,7 @@ class Trial:
     seed: int | None = None
     substitute: OpenModel | None = None  # what the attack is made against, if not the victim
     condition: str = ""  # see `evaluate.conditions`
+    after: Trial | None = None  # attack only the images that this one leaves right
 
     @property
     def victim(self) -> OpenModel:

@@ -1,11 +1,13 @@
 """The kinds of figure: matrices, grids of pictures or scenes, and curves with bands."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+
+from fbua_jax.evaluate.metrics import Rate
 
 _LETTER = 0.065  # inches, at the report's font size
 
@@ -37,6 +39,12 @@ class Curve(NamedTuple):
     low: Sequence[float]
     high: Sequence[float]
     dashed: bool = False
+
+
+def rate_curve(points: Iterable[tuple[float, Rate]]) -> Curve:
+    """A curve of rates in percent, with their intervals."""
+    rows = [[x, *[100 * share for share in rate[:3]]] for x, rate in points]
+    return Curve._make([*zip(*rows, strict=True), False])
 
 
 def change_picture(delta: Any, caption: str) -> Picture:

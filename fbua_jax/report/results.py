@@ -10,6 +10,7 @@ from fbua_jax.evaluate.metrics import Rate
 
 CLEAN = "none"  # the attack of unchanged images
 WORST_CASE = "worst_case"  # the attack of a rung's headline figure
+MEAN = "mean"  # the attack of the natural rung's headline figure
 FAILED = "never moved"  # the condition of an attack that left its start as it was
 
 

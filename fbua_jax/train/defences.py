@@ -18,7 +18,7 @@ from jaxtyping import Array, PRNGKeyArray
 from fbua_jax import attacks
 from fbua_jax.attacks.gradient import loss_gradient
 from fbua_jax.core.devices import total
-from fbua_jax.core.draws import quick_key
+from fbua_jax.core.draws import normal, quick_key, uniform
 from fbua_jax.core.resizing import resize
 from fbua_jax.core.types import Attack, Batch, Delta, Images, Model, PerImage, Shape, State
 from fbua_jax.errors import require, require_known
@@ -123,9 +123,8 @@ def _smoothing(sigma: float, step: TrainStep) -> tuple[Images, None]:
     """
 
     def noisy(key: PRNGKeyArray, image: Array) -> Array:
-        noise_key, strength_key = jax.random.split(key)
-        strength = jnp.minimum(4 * jax.random.uniform(strength_key), 1)
-        return image + sigma * strength * jax.random.normal(noise_key, image.shape)
+        strength = jnp.minimum(4 * uniform(jax.random.fold_in(key, 0), (1, 1, 1)), 1)
+        return image + sigma * strength * normal(jax.random.fold_in(key, 1), image.shape)
 
     return jax.vmap(noisy)(step.batch.keys(quick_key(step.key)), step.batch.images), None
 
@@ -138,15 +137,16 @@ def _corruptions(left_out: tuple[str, ...], step: TrainStep) -> tuple[Images, No
     names = [name for name in CORRUPTIONS if name not in left_out]
 
     def corrupted(key: PRNGKeyArray, image: Array) -> Array:
-        chances, shares = jax.random.uniform(key, (2, len(names)))
+        chances, shares = uniform(key, (2, len(names)))
         for name, chance, share in zip(names, chances, shares, strict=True):
             changed = corrupt_image(name, key, image, 0.5 + len(SEVERITIES) * share)
-            image = jnp.where(chance * len(names) < _CORRUPTIONS_A_CHIP, changed, image)
+            is_drawn = chance * len(names) < _CORRUPTIONS_A_CHIP
+            image = lax.optimization_barrier(jnp.where(is_drawn, changed, image))
         return image
 
-    field_key, key = jax.random.split(quick_key(step.key))
+    field_key, key = jax.random.split(step.key)
     images, _ = _smooth(step._replace(key=field_key))
-    return jax.vmap(corrupted)(step.batch.keys(key), images), None
+    return jax.vmap(corrupted)(step.batch.keys(quick_key(key)), images), None
 
 
 def _per_image(attack: PerImage, share: float) -> Callable[[TrainStep], tuple[Images, None]]:
