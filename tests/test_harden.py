@@ -118,6 +118,41 @@ def test_a_model_or_a_module_in_memory_comes_back_as_a_trained_copy():
         harden(linear_toys.scores, linear_toys.DATA, **small)
 
 
+def brittle(kind, folder):
+    """A linear model that reads a faint band, though the other shows the class clearly."""
+    rng, labels = np.random.default_rng(0), np.arange(256) % 2
+    bands = 0.5 + np.outer(2 * labels - 1, [0.3, 0.01])[:, None, None]
+    images = np.float32(bands + rng.normal(0, 0.005, (256, 6, 4, 2)))
+    weights = np.outer(np.arange(48) >= 24, [-1, 1]).astype(np.float32)
+    bias, chips = -0.5 * weights.sum(0), {"train": (images[64:], labels[64:])}
+    chips["test"] = images[:64], labels[:64]
+    if kind == "onnx":
+        nodes, values = "f = Flatten(x) y = Gemm(f, w, b)", {"w": weights, "b": bias}
+        return onnx_toys.write(folder / "m.onnx", nodes, values, ("n", 2, 6, 4)), chips
+    torch = pytest.importorskip("torch")
+    module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 2))
+    module[1].load_state_dict({"weight": torch.tensor(weights.T), "bias": torch.tensor(bias)})
+    return module, chips
+
+
+@pytest.mark.parametrize(
+    ("kind", "defence", "rung"),
+    [
+        ("onnx", "per_image", "per_image"),
+        ("onnx", "corruptions", "natural"),
+        ("torch", "smoothing", "certified"),
+    ],
+)
+def test_a_defence_halves_the_error_on_its_own_rung(kind, defence, rung, tmp_path):
+    options = {"defence": defence, "only": rung, "eps": 0.03, "rate": 0.05, "epochs": 30}
+    result = harden(*brittle(kind, tmp_path), **options)
+    before, after = (
+        next(iter(model["rungs"][rung].values()))["accuracy"]["value"]
+        for model in result.summary["models"]
+    )
+    assert 1 - after < (1 - before) / 2 and not result.summary["warnings"], (before, after)
+
+
 @pytest.fixture(scope="module")
 def two_bands(tmp_path_factory):
     """A model trained on chips of 40 × 64 px, whose class shows only in the second band."""
