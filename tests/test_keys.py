@@ -22,7 +22,7 @@ SOURCES = {
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
     "train": (1, "9a2b264d4d4c"),
-    "attacks": (3, "be8ac9d5ccd7"),
+    "attacks": (3, "e0619b705d74"),
     "evaluate": (4, "41370c3dea4d"),
 }
 

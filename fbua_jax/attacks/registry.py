@@ -112,7 +112,7 @@ ATTACKS = {
         Method("ddn", "per_image", _in_own_norm(ddn), passes=300, seeded=False, **_CLASSIFIERS),
         Method("apgd_ce", "per_image", _in_norm(apgd_ce), passes=250, **_CLASSIFIERS),
         Method("apgd_t", "per_image", _in_norm(apgd_t), passes=2250, **_CLASSIFIERS),
-        Method("fab_t", "per_image", _in_norm(fab_t), passes=3000, seeded=False, **_CLASSIFIERS),
+        Method("fab_t", "per_image", _in_norm(fab_t), passes=2500, seeded=False, **_CLASSIFIERS),
         Method("square", "per_image", _in_norm(square), passes=5000, needs="model", **_CLASSIFIERS),
         Method(
             "noe",

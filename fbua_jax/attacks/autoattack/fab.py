@@ -53,24 +53,30 @@ def _fab(
     search = Search.of(model, batch, eps, l2)
     clean = search.clean
 
-    def step(target: Array, _: Array, best: Best, images: Flat) -> tuple[Best, Flat]:
-        lead, pull = jax.vjp(lambda x: search.lead(search.scores(x), target), images)
-        normals = jnp.nan_to_num(pull(jnp.ones_like(lead))[0])
-        from_clean = (normals * (images - clean)).sum(1) - lead
-        near = shortest_change(images, normals, -lead, l2)
-        far = shortest_change(clean, normals, from_clean, l2)
+    def step(target: Array, _: Array, best: Best, point: Flat) -> tuple[Best, Flat]:
+        def total(images: Flat) -> tuple[Array, tuple[Array, Array]]:
+            lead = search.lead(logits := search.scores(images), target)
+            return lead.sum(), (lead, search.margins(logits))
+
+        normals, (lead, margins) = jax.grad(total, has_aux=True)(point)
+        normals, deltas = jnp.nan_to_num(normals), point - clean
+        fits = search.length(deltas)[:, 0] <= search.radius
+        best = search.kept(best, point, jnp.where(fits, margins, jnp.inf))
+        # The plane found here serves after the backward step too, which saves a pass.
+        images = chosen(margins < 0, clean + _BACKWARD * deltas, point)
+        near, far = (
+            shortest_change(start, normals, (normals * (point - start)).sum(1) - lead, l2)
+            for start in (images, clean)
+        )
         short, long = search.length(near), search.length(far)
         bias = jnp.minimum(short / (short + long + 1e-12), _MOST_BIAS)
         images = (1 - bias) * (images + _OVERSHOOT * near) + bias * (clean + _OVERSHOOT * far)
-        images = images.clip(0, 1)
-        margins, deltas = search.margins(search.scores(images)), images - clean
-        fits = search.length(deltas)[:, 0] <= search.radius
-        best = search.kept(best, images, jnp.where(fits, margins, jnp.inf))
-        return best, chosen(margins < 0, clean + _BACKWARD * deltas, images)
+        return best, images.clip(0, 1)
 
-    found = search.for_each_target(
-        targets, lambda _, target, best: search.repeat(steps, partial(step, target), best, clean)
-    ).images
+    def run(_: Array, target: Array, best: Best) -> Best:
+        return search.repeat(steps + 1, partial(step, target), best, clean)
+
+    found = search.for_each_target(targets, run).images
     # These lie close to the boundary, so they are rounded away from the clean image.
     levels = jnp.sign(found - clean) * jnp.ceil(abs(found - clean) * 255)
     found = jnp.where(search.on_grid, search.project(clean + levels / 255), found)
