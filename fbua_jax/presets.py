@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from fbua_jax.settings import Crafting, Recipe, SceneRecipe, Size
+from fbua_jax.settings import Crafting, Hardening, Recipe, SceneRecipe, Size
 
 PresetName = Literal["quick", "cpu", "paper"]
 
@@ -175,6 +175,19 @@ _SHIP_PRESETS: dict[PresetName, ShipPreset] = {
         seeds=(0, 1, 2),
     ),
 }
+
+
+DETECTOR = "resnet_fpn"  # what `fbua train` makes of scenes
+BACKBONE = "timm/resnet18.a1_in1k"  # its first weights, on the Hugging Face Hub
+DETECTOR_SIZE = 448
+_DETECTOR_RECIPE = SceneRecipe(epochs=120, batch=8, rate=1.5e-3, window=224)
+DETECTOR_RECIPES: dict[PresetName, SceneRecipe] = {
+    "quick": replace(_DETECTOR_RECIPE, epochs=28),
+    "cpu": _DETECTOR_RECIPE,
+    "paper": replace(_DETECTOR_RECIPE, epochs=400),
+}
+DETECTOR_HARDENING = Hardening("pgd", 8 / 255)
+DETECTOR_TUNING = replace(_DETECTOR_RECIPE, epochs=40, rate=1e-3)  # of its hardening
 
 
 def ship_preset(name: PresetName, simulated: bool) -> ShipPreset:

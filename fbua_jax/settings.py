@@ -132,11 +132,12 @@ class SceneRecipe(Recipe):
     batch: int = 4
     brightness: bool = True
     zoom: float = 1.4  # windows are rescaled by up to this factor either way
+    window: int | None = None  # the most pixels a side; by default the shape of most scenes
 
 
 @dataclass(frozen=True)
 class Hardening:
-    """What a classifier is trained to withstand."""
+    """What a model is trained to withstand."""
 
     defence: str = "universal"  # a `DefenceName`, or any name if `train` gets an attack
     eps: float = 16 / 255

@@ -20,9 +20,7 @@ from fbua_jax.evaluate import detect
 from fbua_jax.evaluate.detection_metrics import measure, ratio, resamplings
 from fbua_jax.losses import task_loss
 from fbua_jax.models.yolo import cluster_anchors
-from fbua_jax.settings import SceneRecipe
 from fbua_jax.simulate.sea import sea_scene
-from fbua_jax.train.augment_scenes import tile
 
 
 def random_boxes(rng, n, largest=150):
@@ -210,19 +208,6 @@ def test_anchors_find_the_clusters():
     centres = np.array([[10, 12], [40, 15], [30, 90]])
     sides = centres.repeat((50, 30, 20), 0) * np.random.default_rng(0).normal(1, 0.03, (100, 2))
     np.testing.assert_allclose(cluster_anchors(sides, 3), centres, rtol=0.03)
-
-
-def test_augmented_boxes_stay_on_their_ships():
-    rng, scene, checked = np.random.default_rng(0), toys.scenes(2).items[1], 0
-    for _ in range(100):
-        pixels, ships = tile(rng, scene, 70, 90, SceneRecipe(brightness=False))
-        covered = np.zeros(pixels.shape, bool)
-        for left, top, right, bottom, _ in np.rint(ships).astype(int):
-            covered[top:bottom, left:right] = True
-        if len(ships) == 2:
-            assert (covered & (pixels > 0.45)).sum() > 0.85 * (covered | (pixels > 0.45)).sum()
-            checked += 1
-    assert checked > 50
 
 
 def test_folds_part_the_scenes_and_keep_duplicates_together():

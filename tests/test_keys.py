@@ -21,8 +21,8 @@ SOURCES = {
 # The version that each algorithm had when its code had this digest.
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
-    "train": (1, "9a2b264d4d4c"),
-    "attacks": (3, "e0619b705d74"),
+    "train": (1, "5744d26c0577"),
+    "attacks": (3, "f7ae2281d04a"),
     "evaluate": (4, "41370c3dea4d"),
 }
 

@@ -1,4 +1,4 @@
-"""Our own classifiers as ONNX files."""
+"""Our own models as ONNX files."""
 
 import os
 import sys
@@ -7,10 +7,12 @@ import jax
 import numpy as np
 import pytest
 from onnx_toys import logits_and_gradient, opened
+from scipy.special import expit
 
-from fbua_jax import InputError, models
+from fbua_jax import InputError, Model, models
 from fbua_jax.models.classifiers import CLASSIFIERS
 from fbua_jax.models.external.onnx import description
+from fbua_jax.models.external.onnx.session import start_runtime
 from fbua_jax.models.external.onnx_export import to_onnx
 from fbua_jax.settings import Preprocessing
 
@@ -23,9 +25,12 @@ ENLARGED = {"toys:Tiny": (60, 80), "alexnet": (64, 72)}
 
 
 def random_model(name):
+    return randomised(models.build(name, 3, ENLARGED.get(name, PIXELS.size), PIXELS))
+
+
+def randomised(network):
     """With no zero gain to hide a layer, and no time spent on compiling `init`."""
     rng = np.random.default_rng(0)
-    network = models.build(name, 3, ENLARGED.get(name, PIXELS.size), PIXELS)
 
     def draw(path, leaf):
         if path[-1].key == "kernel":
@@ -58,6 +63,24 @@ def test_our_export_has_our_gradients_and_describes_its_input(name, tmp_path):
         sum(map(np.size, jax.tree.leaves(x.variables["params"]))) for x in (external.model, model)
     ]
     assert counts[0] == counts[1]
+
+
+@pytest.mark.export
+@pytest.mark.parametrize("name", ["resnet_fpn", "yolov3" if len(NAMES) > 1 else "toys:Spotter"])
+def test_an_exported_detector_gives_its_boxes_as_yolov5_does(name, fbua, tmp_path):
+    pytest.importorskip("jax2onnx")
+    options = {} if ":" in name else {"width": 1 / 16}
+    model = randomised(models.build(name, 3, 64, tuned=False, **options))
+    models.save(model, tmp_path / "model")
+    file = tmp_path / "m.onnx"
+    assert fbua("export", "--model", tmp_path / "model", "--allow", name, "--out", file)[0] == 0
+    assert description(file) == {"classes": ("a", "b", "c"), "preprocessing": Preprocessing(64)}
+    images = np.random.default_rng(1).random((3, 1, 64, 64), np.float32)
+    (rows,) = start_runtime(file.read_bytes()).run(["boxes"], {"images": images})
+    ours = jax.jit(Model.__call__)(model, images.transpose(0, 2, 3, 1))
+    corners = np.c_[rows[..., :2] - rows[..., 2:4] / 2, rows[..., :2] + rows[..., 2:4] / 2]
+    np.testing.assert_allclose(corners, ours.boxes, atol=1e-2)
+    np.testing.assert_allclose(rows[..., 4:], expit(ours.logits), atol=1e-5)
 
 
 def test_an_export_that_cannot_run_names_the_versions_that_can(monkeypatch):

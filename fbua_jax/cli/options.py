@@ -57,9 +57,9 @@ class Train(OnHosts, ChipOptions, SceneOptions):
     data: str
     """A folder of chips or of labelled scenes, an .npz file, sim, sim:N, tfds:NAME, or
     package.module:name."""
-    model: str
-    """alexnet, vgg11, resnet50, densenet121, mobilenet_v2, aconvnet, shufflenet_v2, squeezenet,
-    yolov3, or package.module:name."""
+    model: str | None = None
+    """For chips: alexnet, vgg11, resnet50, densenet121, mobilenet_v2, aconvnet, shufflenet_v2 or
+    squeezenet. For scenes: resnet_fpn (the default) or yolov3. Or package.module:name."""
     out: Path
     """The folder that becomes the model."""
     preset: PresetName = "cpu"
@@ -136,10 +136,10 @@ class Harden(HardenOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class Export:
-    """Write a saved classifier as an ONNX file."""
+    """Write a saved classifier or detector as an ONNX file."""
 
     model: Path
-    """The folder of a saved classifier."""
+    """The folder of a saved model."""
     out: Path
     """The .onnx file to write."""
     allow: tuple[str, ...] = ()

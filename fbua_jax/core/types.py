@@ -28,7 +28,7 @@ class Output(NamedTuple):
     logits: Array  # [n, classes]; a detector's are [n, priors, objectness and then classes]
     features: tuple[Array, ...] = ()
     boxes: Float[Array, "n priors 4"] | None = None  # left, top, right, bottom, in pixels
-    priors: Float[Array, "priors 5"] | None = None  # x, y, width, height, stride
+    priors: Float[Array, "priors fields"] | None = None  # x, y, an anchor's sides if any, stride
 
 
 @jax.tree_util.register_dataclass

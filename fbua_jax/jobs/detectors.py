@@ -1,21 +1,33 @@
-"""The preset of a detector's training, with the user's choices in place of its own."""
+"""How a detector is trained and hardened: a preset, with the user's choices in place of its own."""
 
 from dataclasses import replace
+from pathlib import Path
 
+from fbua_jax import presets
+from fbua_jax.attacks import Method
 from fbua_jax.errors import require
 from fbua_jax.jobs.datasets import Data, simulated_world
 from fbua_jax.jobs.models import OpenModel
 from fbua_jax.jobs.options import SceneOptions
 from fbua_jax.jobs.store import Store
-from fbua_jax.jobs.training import normalised, trained
-from fbua_jax.presets import PresetName, ShipPreset, ship_preset
+from fbua_jax.jobs.training import normalised, trained, trained_further
+from fbua_jax.models.backbone import backbone_file
+from fbua_jax.presets import BACKBONE, DETECTOR, DETECTOR_HARDENING, PresetName, ShipPreset
 from fbua_jax.settings import check_scene_size, given
+from fbua_jax.train.detector_defences import detector_defence
 
 
 def detector_preset(
-    name: PresetName, spec: str, options: SceneOptions, epochs: int | None
+    name: PresetName,
+    spec: str,
+    options: SceneOptions,
+    epochs: int | None,
+    architecture: str = "yolov3",
 ) -> ShipPreset:
-    preset = ship_preset(name, simulated=simulated_world(spec) is not None)
+    """The default detector has a size and a recipe of its own; all others have YOLOv3's."""
+    preset = presets.ship_preset(name, simulated=simulated_world(spec) is not None)
+    if architecture == DETECTOR:
+        preset = replace(preset, size=presets.DETECTOR_SIZE, recipe=presets.DETECTOR_RECIPES[name])
     require(not options.size[1:], "For a detector, --size is one number: the scenes' longer side.")
     require(options.width is None or 0 < options.width <= 2, "--width must be above 0, up to 2.")
     size = check_scene_size((*options.size, preset.size)[0])
@@ -26,8 +38,62 @@ def detector_preset(
     return replace(preset, recipe=recipe, fold_epochs=min(preset.fold_epochs, epochs))
 
 
+def backbone_of(architecture: str, asked: str | None) -> Path | None:
+    """The file of first weights that `--backbone` means, if the architecture takes any."""
+    if architecture != DETECTOR or asked == "none":
+        return None
+    return backbone_file(BACKBONE if asked is None else asked)
+
+
 def trained_detector(
     name: str, data: Data, preset: ShipPreset, options: SceneOptions, seed: int, store: Store
 ) -> OpenModel:
-    width = {"width": preset.width} if name == "yolov3" else {}
-    return trained(name, data, preset.recipe, seed, store, None, normalised(data, options), **width)
+    """Plan the training of a detector."""
+    widths = {"yolov3": preset.width, DETECTOR: options.width or 1.0}
+    require(
+        name != DETECTOR or widths[name] <= 1 or options.backbone == "none",
+        f"A --width above 1 is wider than {DETECTOR}'s backbone. Add --backbone none.",
+    )
+    backbone = backbone_of(name, options.backbone)
+    return trained(
+        name,
+        data,
+        preset.recipe,
+        seed,
+        store,
+        preprocessing=normalised(data, options),
+        backbone=backbone,
+        **given(width=widths.get(name), fixed_stem=backbone and True),
+    )
+
+
+def hardened_detector(
+    base: OpenModel,
+    eps: float | None,
+    seed: int,
+    store: Store,
+    defence: str | None = None,
+    epochs: int | None = None,
+    attack: Method | None = None,
+    batch: int | None = None,
+    rate: float | None = None,
+) -> OpenModel:
+    """Plan to train a detector of ours further on its training scenes, while it is attacked.
+
+    Args:
+        base: The detector, open on its data.
+        eps: The budget, as a root mean square; 8/255 by default.
+        seed: Of the augmentation and the attack.
+        store: Keeps the result.
+        defence: `pgd`, which is the default, `noe` or `none`; or the name of `attack`.
+        epochs: In place of the recipe's, as are `batch` and `rate`.
+        attack: Is trained against in place of a built-in defence, within an L-infinity budget.
+    """
+    hardening = replace(DETECTOR_HARDENING, **given(defence=defence, eps=eps))
+    if attack is None:
+        detector_defence(hardening.defence)  # refuses an unknown one before any work
+    recipe = replace(presets.DETECTOR_TUNING, **given(epochs=epochs, batch=batch, rate=rate))
+    if not base.network or base.network.architecture != DETECTOR:
+        recipe = replace(recipe, window=None)  # YOLOv3 sees too far to learn from small windows
+    split, name = base.data.train, hardening.defence
+    return trained_further(base, split, recipe, seed, store, name, hardening, attack)

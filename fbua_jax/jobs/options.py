@@ -61,6 +61,9 @@ class ChipOptions(InputOptions):
 @dataclass(frozen=True, kw_only=True)
 class SceneOptions(InputOptions):
     width: float | None = None
-    """For YOLOv3: its layers' width, as a share of the published one."""
+    """For a detector trained here: its layers' width, as a share of the published one."""
+    backbone: str | None = None
+    """What resnet_fpn starts from: a ResNet18 as a .safetensors file or its folder, or none for
+    random weights. By default timm/resnet18.a1_in1k, downloaded once from Hugging Face."""
     unlabelled: Unlabelled | None = None
     """Where most scenes have no label file: whether those are empty sea, or are to be skipped."""

@@ -10,6 +10,7 @@ import jax
 from fbua_jax import models, train
 from fbua_jax.attacks import Method
 from fbua_jax.core.checkpoints import load_tree, save_tree
+from fbua_jax.core.files import digest
 from fbua_jax.core.plugins import is_plugin
 from fbua_jax.core.threat import Threat
 from fbua_jax.core.types import Model, Progress
@@ -19,9 +20,10 @@ from fbua_jax.jobs.datasets import Data, Split
 from fbua_jax.jobs.models import OpenModel, code_of, defence_of, require_kind
 from fbua_jax.jobs.options import InputOptions
 from fbua_jax.jobs.store import SCRATCH, Job, Store
+from fbua_jax.models.backbone import read_backbone, with_backbone
 from fbua_jax.models.external.interface import External
-from fbua_jax.presets import Preset
-from fbua_jax.settings import Hardening, Preprocessing, Recipe, SceneRecipe, Size
+from fbua_jax.presets import DETECTOR, Preset
+from fbua_jax.settings import Hardening, Preprocessing, Recipe, SceneRecipe, Size, given
 
 SUBSTITUTE_SEED, VICTIM_SEED = 0, 1  # so that the two never start from the same weights
 _TRAINING_PASSES = 5  # a training step costs about so many forward passes of a frozen model
@@ -45,21 +47,31 @@ def trained(
     store: Store,
     size: Size | None = None,
     preprocessing: Preprocessing | None = None,
+    backbone: Path | None = None,
     **options: Any,
 ) -> OpenModel:
-    """Plan the training of an architecture from random weights. `options` go to its module."""
+    """Plan the training of an architecture. `options` go to its module.
+
+    Its weights start at random, but for those that the file `backbone` gives.
+    """
     preprocessing, classes = preprocessing or data.preprocessing, len(data.classes)
     size = size or preprocessing.size
     network = models.build(name, classes, size, preprocessing, **options)
     require_kind(network, detector=isinstance(recipe, SceneRecipe))
+    weights, origin = (
+        backbone and read_backbone(backbone),
+        given(backbone=backbone and digest(backbone)),
+    )
 
     def start() -> Model:
         key = jax.random.key(seed)
         model = models.create(name, key, classes, size, preprocessing=preprocessing, **options)
-        if "anchors" not in model.variables:
+        if not network.detects:
             return model
         boxes = data.train.load().boxes
         require(len(boxes), f"The training images of {data.name} hold no boxes.")
+        if "anchors" not in model.variables:
+            return with_backbone(model, weights) if weights else model
         return models.with_anchors(model, boxes[:, 2:4] - boxes[:, :2])
 
     settings = {
@@ -70,12 +82,23 @@ def trained(
         "data": [data.name, data.train.digest],
         "recipe": recipe,
         "seed": seed,
+        **origin,
         **options,
     }
-    make = _training(start, data.train.load, recipe, seed, {"data": data.name})
+    make = _training(start, data.train.load, recipe, seed, {"data": data.name, **origin})
     passes = {network: _TRAINING_PASSES * recipe.epochs * data.train.size}
     label = f"{name} on {data.name}"
-    job = Job("train", label, settings, make, ("train",), data.train.needs, passes, one_device=True)
+    # Studies train many small models side by side. The default detector needs every core.
+    job = Job(
+        "train",
+        label,
+        settings,
+        make,
+        ("train",),
+        data.train.needs,
+        passes,
+        one_device=name != DETECTOR,
+    )
     return OpenModel(
         name,
         data.classes,
@@ -120,6 +143,8 @@ def trained_further(
     if hardening:
         threat = Threat(hardening.eps)
         card["eps"], defended["hardening"] = hardening.eps, hardening
+        if hardening.defence == "smoothing":
+            card["sigma"] = hardening.sigma
         if attack:
             settings["attack"] = attack_settings(attack, threat, base)
             defended["attack"] = attack.built(threat)
@@ -146,7 +171,7 @@ def trained_further(
         ("train", "attacks"),
         (base.job, *split.needs),
         base.passes(_TRAINING_PASSES * recipe.epochs * split.size),
-        one_device=True,
+        one_device=not hardening,
     )
     return replace(base, job=job, load=load, defence=defence)
 

@@ -34,6 +34,7 @@ class BatchNorm(nn.Module):
     """Statistics cover the real rows of the whole batch, on all devices."""
 
     scale: float = 1.0  # at initialisation
+    momentum: float = _MOMENTUM  # of the running statistics
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
@@ -49,7 +50,7 @@ class BatchNorm(nn.Module):
         if mode.train:
             moments = _moments(x, mode)
             for kept, new in zip(running, moments, strict=True):
-                kept.value = _MOMENTUM * kept.value + (1 - _MOMENTUM) * new
+                kept.value = self.momentum * kept.value + (1 - self.momentum) * new
         else:
             moments = running[0].value, running[1].value
         gain, offset = affine(params, *moments)
@@ -78,6 +79,7 @@ class Conv(nn.Module):
     activation: Activation = relu
     norm_scale: float = 1.0
     pool: Callable[[Array, Mode], Array] | None = None  # a `max_pool`, if the activation only rises
+    momentum: float = _MOMENTUM
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
@@ -86,7 +88,7 @@ class Conv(nn.Module):
         if folded or (not self.norm if self.bias is None else self.bias):
             x += self.param("bias", nn.initializers.zeros, (self.features,))
         if self.norm and not folded:
-            x = BatchNorm(self.norm_scale, name=FOLDABLE)(x, mode)
+            x = BatchNorm(self.norm_scale, self.momentum, name=FOLDABLE)(x, mode)
         if self.activation is None:
             return self.pool(x, mode) if self.pool else x
         whole = activate(x, mode, self.activation)  # with a pool, computed only for `features`

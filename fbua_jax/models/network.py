@@ -18,6 +18,7 @@ from fbua_jax.models.classifiers import CLASSIFIERS, SMALLEST_INPUT
 from fbua_jax.models.external.interface import Feeding
 from fbua_jax.models.external.plugin import make_plugin
 from fbua_jax.models.external.torch_bridge import TorchBridge
+from fbua_jax.models.resnet_fpn import ResNetFpn
 from fbua_jax.models.yolo import YoloV3
 from fbua_jax.settings import (
     CELL,
@@ -30,7 +31,7 @@ from fbua_jax.settings import (
     sides,
 )
 
-BUILT_IN = {**CLASSIFIERS, "yolov3": YoloV3}
+BUILT_IN = {**CLASSIFIERS, "resnet_fpn": ResNetFpn, "yolov3": YoloV3}
 _CACHED_PIXELS = 4 * 224**2  # of the images whose activations stay in cache, unless a module says
 _MOST_PIXELS = 16 * 224**2  # bounds memory, whatever a module asks for
 _ACCELERATOR_BATCH = 256

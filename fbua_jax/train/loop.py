@@ -23,6 +23,7 @@ from fbua_jax.settings import MAX_SEED, Hardening, Recipe, SceneRecipe
 from fbua_jax.train.augment_chips import Draw, chip_batches
 from fbua_jax.train.augment_scenes import scene_batches
 from fbua_jax.train.defences import Defence, defence_from, named_defence
+from fbua_jax.train.detector_defences import detector_defence
 from fbua_jax.train.steps import DefenceState, TrainState, compile_steps, defended, schedule, start
 
 STEPS_PER_CALL = 16  # starting a call can cost as much as a step
@@ -52,7 +53,8 @@ def train(
         checkpoints: A folder in which each epoch is kept. A later call goes on from there only if
             its weights, images, recipe, seed and hardening are the same.
         progress: Is told the steps done and the steps in all.
-        hardening: The defence that perturbs each batch, and its L-infinity budget.
+        hardening: The defence that perturbs each batch, and its budget: L-infinity, but a root
+            mean square for a detector's own defences, which are `pgd`, `noe` and `none`.
         attack: Perturbs each batch in place of the defence that `hardening` names. A universal
             attack takes one step on each batch.
     """
@@ -69,10 +71,12 @@ def train(
     per_epoch = -(-len(images) // recipe.batch)
     rates = schedule(recipe, per_epoch * recipe.epochs).reshape(recipe.epochs, per_epoch)
     rates = np.pad(rates, ((0, 0), (0, -per_epoch % STEPS_PER_CALL)), constant_values=-1)
-    defence, carried = _defence(network, hardening, attack, key, per_epoch * recipe.epochs)
+    sample = draw(np.random.default_rng(0), np.zeros((1, 2), int))
+    sample = jax.tree.map(lambda x: np.zeros_like(x[0]), sample)
+    defence, carried = _defence(network, hardening, attack, key, sample, per_epoch * recipe.epochs)
     state, saved = start(model, recipe, carried), None
     if checkpoints is not None:
-        code = _defence_code(defence, network, state) if defence and attack else ""
+        code = _defence_code(defence, network, state, sample) if defence and attack else ""
         settings = images.digest, recipe, seed, hardening, code
         saved = Checkpoints(Path(checkpoints), _run_digest(model, settings))
         state = saved.restore(state)
@@ -115,21 +119,25 @@ def _defence(
     hardening: Hardening | None,
     attack: PerImage | Attack | None,
     key: PRNGKeyArray,
+    sample: Batch,
     steps: int,
 ) -> tuple[Defence | None, DefenceState | None]:
     if hardening is None:
         require(attack is None, "Training under an attack needs its budget: pass `hardening` too.")
         return None, None
-    require(not network.detects, "These defences are for classifiers; see `fbua ships`.")
-    defence = named_defence(hardening) if attack is None else defence_from(attack)
+    if attack is not None:
+        defence = defence_from(attack)
+    else:
+        defence = (
+            detector_defence(hardening.defence) if network.detects else named_defence(hardening)
+        )
     key = jax.random.fold_in(key, MAX_SEED)  # apart from the keys of the steps
-    memory = defence.init(key, network.preprocessing.shape, hardening.eps)
+    memory = defence.init(key, sample.images.shape[1:], hardening.eps)
     return defence, DefenceState(np.float32(hardening.eps), np.float32(_RAMP * steps), memory)
 
 
-def _defence_code(defence: Defence, network: Network, state: TrainState) -> str:
+def _defence_code(defence: Defence, network: Network, state: TrainState, batch: Batch) -> str:
     """Hash what a defence computes and starts from, as its name may stand for any attack."""
-    batch = Batch(np.zeros((2, *network.preprocessing.shape), np.float32), np.zeros(2, np.int32))
     first = jax.device_get(state.defence)
 
     def defend(state: TrainState, key: PRNGKeyArray, batch: Batch) -> Any:

@@ -14,6 +14,7 @@ from fbua_jax.data.scenes import fold
 from fbua_jax.errors import require
 from fbua_jax.jobs import detection
 from fbua_jax.jobs.datasets import Data, Split
+from fbua_jax.jobs.detectors import backbone_of
 from fbua_jax.jobs.engine import Engine
 from fbua_jax.jobs.models import OpenModel
 from fbua_jax.jobs.store import Arrays
@@ -42,6 +43,7 @@ class Plan:
     files: dict[Method, float]  # each with the budget at which it is scored
     victims: tuple[OpenModel, ...]  # the first is swept, defended and trained on folds
     substitutes: tuple[OpenModel, ...]
+    backbone: str | None = None  # `--backbone`, for the folds
     _defended: dict[tuple, OpenModel] = field(default_factory=dict)
 
     @property
@@ -117,6 +119,7 @@ class Plan:
             VICTIM_SEED,
             self.engine.store,
             preprocessing=network.preprocessing,
+            backbone=backbone_of(network.architecture, self.backbone),
             **dict(network.options),
         )
         return Fold(detector, train, test, held_out, self._sampled(held_out))

@@ -71,7 +71,7 @@ def prepare(options: ShipOptions) -> Plan:
         theirs = replace(options, classes=(), validation=False)
         data = open_scenes(options.substitute_data, preset, theirs)
         substitutes = opened(options.substitutes, data, SUBSTITUTE_SEED)
-    return Plan(preset, Engine(store), eps, methods, files, victims, substitutes)
+    return Plan(preset, Engine(store), eps, methods, files, victims, substitutes, options.backbone)
 
 
 def _methods(chosen: dict[str, Method], preset: ShipPreset) -> dict[str, Method]:
