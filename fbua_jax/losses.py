@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from fbua_jax.core.boxes import around, centres, generalised_iou, iou, sides
+from fbua_jax.core.candidates import matching_loss
 from fbua_jax.core.types import Output
 
 Losses = Float[Array, " n"]
@@ -23,6 +24,8 @@ def task_loss(output: Output, labels: Array, smoothing: float = 0) -> Losses:
 
     With `smoothing`, a detector's objectness is trained towards its box's IoU in place of 1.
     """
+    if output.boxes is not None and output.priors is None:  # a detector from elsewhere
+        return matching_loss(output, labels)
     if output.boxes is None or output.priors is None:
         one_hot = jax.nn.one_hot(labels, output.logits.shape[-1])
         return optax.softmax_cross_entropy(output.logits, optax.smooth_labels(one_hot, smoothing))

@@ -95,7 +95,7 @@ class Ssdd(tfds.core.GeneratorBasedBuilder):
                 {"bbox": tfds.features.BBox(*box), "label": int(label)}
                 for box, label in zip(shares.tolist(), scene.boxes[:, 4], strict=True)
             ]
-            yield _example(row, scene.id, scene.image, objects=objects)
+            yield _example(row, scene.id, scene.pixels, objects=objects)
 
 
 def prepare(name: str, folder: Path | None) -> Any:

@@ -15,23 +15,28 @@ from fbua_jax.core.threat import project_each
 from fbua_jax.core.types import Batch, Images, Model, PerImage
 from fbua_jax.errors import require
 from fbua_jax.losses import task_loss
+from fbua_jax.settings import Norm
 
 
-def noe(rounds: int = 6, candidates: int = 8, whole_budget: bool = False) -> PerImage:
+def noe(
+    rounds: int = 6, candidates: int = 8, whole_budget: bool = False, norm: Norm = "l2"
+) -> PerImage:
     """In round j, add the one of `candidates` Gaussian fields of σ = ε / 2^j that does most harm.
 
     ε is a root mean square, of which the rounds use 0.58. `whole_budget` scales them to use it all.
+    With the `linf` norm, each sum of fields is clipped to ε.
     """
     require(min(rounds, candidates) > 0, "NOE needs at least one round and one candidate.")
     shares = 0.5 ** np.arange(1, rounds + 1, dtype=np.float32)
     return Partial(
-        _attack_with(candidates), shares / (np.linalg.norm(shares) if whole_budget else 1)
+        _attack_with(candidates, norm == "l2"),
+        shares / (np.linalg.norm(shares) if whole_budget else 1),
     )
 
 
 @cache
-def _attack_with(candidates: int) -> partial:
-    return partial(_enhance, candidates)  # one object, so that equal settings compile once
+def _attack_with(candidates: int, l2: bool) -> partial:
+    return partial(_enhance, candidates, l2)  # one object, so that equal settings compile once
 
 
 def fields(
@@ -49,7 +54,13 @@ def fields(
 
 
 def _enhance(
-    candidates: int, shares: Array, key: PRNGKeyArray, model: Model, batch: Batch, eps: Any
+    candidates: int,
+    l2: bool,
+    shares: Array,
+    key: PRNGKeyArray,
+    model: Model,
+    batch: Batch,
+    eps: Any,
 ) -> Images:
     labels = jnp.concatenate([batch.labels] * candidates)
 
@@ -60,10 +71,11 @@ def _enhance(
         tried = deltas[None] + eps * jnp.asarray(shares)[round_] * fields(
             key, batch, round_, candidates
         )
+        tried = tried if l2 else jnp.clip(tried, -eps, eps)
         # The candidates join the batch axis, which is the one that the layers are tuned for.
         images = jnp.concatenate(jax.vmap(batch.plus)(tried))
         losses = Batch(images, labels).map(loss, model.micro_batch).reshape(candidates, len(batch))
         return tried[losses.argmax(0), jnp.arange(len(batch))], None
 
     deltas, _ = lax.scan(add_worst, jnp.zeros(batch.images.shape), jnp.arange(len(shares)))
-    return batch.plus(project_each(deltas, batch, eps, l2=True))
+    return batch.plus(project_each(deltas, batch, eps, l2))

@@ -1,6 +1,9 @@
 """Geometry of boxes, each given as left, top, right and bottom in pixels."""
 
+from typing import Any
+
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -32,6 +35,12 @@ def iou(a: Boxes, b: Boxes) -> Float[Array, "*n"]:
     return shared / union
 
 
+def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """IoU in NumPy, for lists of boxes whose lengths vary."""
+    shared, union = _shared_and_union(a, b, np)
+    return shared / union
+
+
 def generalised_iou(a: Boxes, b: Boxes) -> Float[Array, "*n"]:
     """IoU with a gradient where boxes do not meet. Rezatofighi et al., 2019."""
     shared, union = _shared_and_union(a, b)
@@ -42,13 +51,12 @@ def generalised_iou(a: Boxes, b: Boxes) -> Float[Array, "*n"]:
     return shared / union + union / (width * height + _TINY) - 1
 
 
-def _shared_and_union(a: Boxes, b: Boxes) -> tuple[Array, Array]:
+def _shared_and_union(a: Any, b: Any, xp: Any = jnp) -> tuple[Any, Any]:
     # Axis by axis: a last dimension of two would leave the vector units idle.
     width, height = (
-        jnp.minimum(a[..., i + 2], b[..., i + 2]) - jnp.maximum(a[..., i], b[..., i])
-        for i in (0, 1)
+        xp.minimum(a[..., i + 2], b[..., i + 2]) - xp.maximum(a[..., i], b[..., i]) for i in (0, 1)
     )
-    shared = jnp.maximum(width, 0) * jnp.maximum(height, 0)
+    shared = xp.maximum(width, 0) * xp.maximum(height, 0)
     area_a, area_b = ((x[..., 2] - x[..., 0]) * (x[..., 3] - x[..., 1]) for x in (a, b))
     return shared, area_a + area_b - shared + _TINY
 

@@ -14,6 +14,15 @@ Images = TypeVar("Images", Chips, Scenes)
 
 
 @dataclass(frozen=True)
+class Layout:
+    """How a folder of scenes holds its labels, so that changed scenes can be written alike."""
+
+    format: str = "YOLO"
+    numbers: tuple[tuple[str, int], ...] = ()  # of the classes by name, where the format has such
+    splits_first: bool = False  # train/images, and not images/train
+
+
+@dataclass(frozen=True)
 class Dataset[Images: (Chips, Scenes)]:
     """Splits that share one list of classes."""
 
@@ -27,6 +36,7 @@ class Dataset[Images: (Chips, Scenes)]:
     """Pairs of ids: an image, and its copy in a later split."""
     conflicts: tuple[tuple[str, str], ...] = ()
     """Pairs of ids: a chip, and its copy under another class."""
+    layout: Layout = Layout()
 
     def split(self, name: str) -> Images:
         if name not in self.splits:

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from fbua_jax.data import phoenix
 from fbua_jax.data.files import is_phoenix
-from fbua_jax.data.raster import Raster, check_size, has_channels_first, too_large
+from fbua_jax.data.raster import MAX_PIXELS, Raster, check_size, has_channels_first, too_large
 from fbua_jax.errors import InputError, require
 from fbua_jax.settings import MAX_CHANNELS
 
@@ -19,8 +19,8 @@ _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)  # TIFF's photometric interpreta
 _ALPHAS = 1, 2  # TIFF's extra samples
 
 
-def decode(file: Path) -> Raster:
-    """Decode a JPEG, PNG, TIFF, BMP, PGM or Phoenix file."""
+def decode(file: Path, most: int = MAX_PIXELS) -> Raster:
+    """Decode a JPEG, PNG, TIFF, BMP, PGM or Phoenix file. A TIFF may have `most` pixels."""
     if is_phoenix(file):
         header = phoenix.read_header(file)
         check_size(file, *header.shape)
@@ -29,7 +29,7 @@ def decode(file: Path) -> Raster:
         # The warnings are about metadata, or about sizes that `check_size` refuses.
         with warnings.catch_warnings(action="ignore"), file.open("rb") as stream:
             is_tiff = stream.peek(2).startswith(_TIFF_MARKS)
-            return _decode_tiff(stream, file) if is_tiff else _decode_picture(stream, file)
+            return _decode_tiff(stream, file, most) if is_tiff else _decode_picture(stream, file)
     except InputError:
         raise
     except Image.DecompressionBombError as error:
@@ -67,10 +67,10 @@ def _decode_deep_png(image: Image.Image, file: Path) -> Raster:
 
     values = imagecodecs.png_decode(file.read_bytes())
     values = values[..., : 3 if values.shape[2] > 2 else 1]
-    return Raster(_upright(values, image.getexif().get(ExifTags.Base.Orientation, 1)), file)
+    return Raster(upright(values, image.getexif().get(ExifTags.Base.Orientation, 1)), file)
 
 
-def _decode_tiff(stream: BinaryIO, file: Path) -> Raster:
+def _decode_tiff(stream: BinaryIO, file: Path, most: int) -> Raster:
     import tifffile
 
     with tifffile.TiffFile(stream) as tiff:
@@ -79,7 +79,7 @@ def _decode_tiff(stream: BinaryIO, file: Path) -> Raster:
         page = tiff.pages.first
         if page.photometric > _RGB or page.bitspersample < 8:  # palettes, inks and the like
             return _decode_picture(stream, file)
-        check_size(file, page.imagelength, page.imagewidth)
+        check_size(file, page.imagelength, page.imagewidth, most)
         # Arrays saved by tifffile, ImageJ or as OME have a page for each band, or for each row.
         is_stack = len(tiff.pages) > 1 and (tiff.is_shaped or tiff.is_imagej or tiff.is_ome)
         source: Any = tiff.series[0] if is_stack else page
@@ -93,7 +93,7 @@ def _decode_tiff(stream: BinaryIO, file: Path) -> Raster:
             f"{file} holds an array of shape {list(shape)}. An image has a height, a width and "
             f"up to {MAX_CHANNELS} bands; save each image as its own file.",
         )
-        check_size(file, math.prod(shape) // bands, 1)
+        check_size(file, math.prod(shape) // bands, 1, most)
         values = source.asarray()
         values = np.moveaxis(values, 0, 2) if first else values
         if page.photometric == _WHITE_IS_ZERO:
@@ -104,7 +104,7 @@ def _decode_tiff(stream: BinaryIO, file: Path) -> Raster:
             values = (2**page.bitspersample - 1) - values
         has_more = not is_stack and any(not other.aspage().subfiletype for other in tiff.pages[1:2])
         return Raster(
-            _upright(values, page.tags.valueof("Orientation", 1)),
+            upright(values, page.tags.valueof("Orientation", 1)),
             file,
             lossy=page.compression == tifffile.COMPRESSION.JPEG,
             alpha=bool(page.extrasamples) and page.extrasamples[-1] in _ALPHAS and not is_stack,
@@ -112,7 +112,7 @@ def _decode_tiff(stream: BinaryIO, file: Path) -> Raster:
         )
 
 
-def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
+def upright(values: np.ndarray, orientation: int) -> np.ndarray:
     """Apply an EXIF orientation, 1 to 8."""
     values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
     values = values[::-1] if orientation in (3, 4, 7, 8) else values

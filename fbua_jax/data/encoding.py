@@ -13,7 +13,7 @@ from PIL import Image
 
 from fbua_jax.data.chips import Chips
 from fbua_jax.data.files import is_image, is_phoenix
-from fbua_jax.data.pixels import compact
+from fbua_jax.data.pixels import as_float, compact
 from fbua_jax.data.streaming import blocks
 from fbua_jax.errors import require
 
@@ -37,20 +37,22 @@ def encode_chips(chips: Chips, scale: float | None = None) -> Iterator[tuple[str
     """
     taken: set[str] = set()
     for row, (image, label) in enumerate(zip(chips.images, chips.labels, strict=True)):
-        path = f"test/{class_folder(chips.classes[label])}/{_stem(chips.ids[row])}"
+        path = f"test/{class_folder(chips.classes[label])}/{file_stem(chips.ids[row])}"
         path += f"~{row}" * (path.casefold() in taken)  # no stem holds a tilde
         taken.add(path.casefold())
-        suffix, content = _encode(image, scale or 1)
+        suffix, content = encode_image(image, scale or 1)
         yield path + suffix, content
 
 
-def _stem(name: str) -> str:
+def file_stem(name: str) -> str:
+    """A safe name for an image's file, from its id."""
     file = PurePosixPath(name)
     stem = file.stem if is_image(file) or is_phoenix(file) else file.name
     return re.sub(r"[^\w.-]", "_", stem)[-MAX_STEM:].lstrip(".") or "chip"
 
 
-def _encode(image: np.ndarray, scale: float) -> tuple[str, bytes]:
+def encode_image(image: np.ndarray, scale: float) -> tuple[str, bytes]:
+    """The suffix and content of a lossless file of an image [h, w, c]."""
     levels, stream = compact(image), io.BytesIO()
     channels = image.shape[2]
     if levels.dtype == np.uint8 and channels in (1, 3):
@@ -58,7 +60,7 @@ def _encode(image: np.ndarray, scale: float) -> tuple[str, bytes]:
         return ".png", stream.getvalue()
     import tifffile
 
-    image = image * np.float32(scale)
+    image = as_float(image) * np.float32(scale)
     values, planes = (image[..., 0], None) if channels == 1 else (image, "contig")
     tifffile.imwrite(stream, values, photometric="minisblack", planarconfig=planes, metadata=None)
     return ".tif", stream.getvalue()

@@ -42,12 +42,17 @@ def _grey_plane(raster: Raster, scale: float | None) -> Decoded:
 
 
 def as_float(pixels: NDArray) -> NDArray[np.float32]:
-    return pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels
+    return pixels / np.float32(white_of(pixels)) if pixels.dtype.kind == "u" else pixels
+
+
+def white_of(pixels: NDArray) -> int:
+    """The value of white among levels of 8 or 16 bits, or among floats."""
+    return int(np.iinfo(pixels.dtype).max) if pixels.dtype.kind == "u" else 1
 
 
 def compact(pixels: NDArray) -> Pixels:
     """Return 8-bit levels if they hold these pixels exactly, and otherwise the pixels."""
-    if pixels.dtype == np.uint8:
+    if pixels.dtype.kind == "u":
         return pixels
     levels = np.rint(pixels * np.float32(255)).astype(np.uint8)
     return levels if np.array_equal(as_float(levels), pixels) else pixels

@@ -28,14 +28,14 @@ class Raster(NamedTuple):
     """What decoding left out."""
 
 
-def check_size(origin: object, height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise too_large(origin)
+def check_size(origin: object, height: int, width: int, most: int = MAX_PIXELS) -> None:
+    if height * width > most:
+        raise too_large(origin, most)
 
 
-def too_large(origin: object) -> InputError:
+def too_large(origin: object, most: int = MAX_PIXELS) -> InputError:
     return InputError(
-        f"{origin} has over {MAX_PIXELS:,} pixels, the limit for an image. "
+        f"{origin} has over {most:,} pixels, the limit for an image. "
         "Cut it into smaller ones, or remove it."
     )
 

@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from fbua_jax.data.names import find_class
+from fbua_jax.data.pixels import as_float
+from fbua_jax.data.raster import MAX_PIXELS
 from fbua_jax.errors import require, require_pixels
 from fbua_jax.settings import CELL, DETECTIONS
 
@@ -26,8 +28,8 @@ class Scene:
     """One grey image and the boxes of its ships."""
 
     id: str
-    image: Picture
-    """[height, width], in [0, 1]."""
+    image: np.ndarray
+    """[height, width], float32 in [0, 1]; or uint8 or uint16, as very large scenes are."""
     boxes: NDArray[np.float32]
     """[ships, 5]: left, top, right and bottom in pixels of `image`, and the class's position."""
     zoom: tuple[float, float] = 1, 1
@@ -36,13 +38,17 @@ class Scene:
     """Like `boxes`, but each holds ships that were not labelled one by one: COCO's `iscrowd`."""
     areas: NDArray[np.float64] | None = None
     """[ships]: COCO's `area`, in pixels of the file. By default, and for NaN, that of the box."""
+    tile: int | None = None
+    """The side of the overlapping tiles in which a detector sees it. By default it is whole."""
 
     def __post_init__(self) -> None:
-        image = np.ascontiguousarray(self.image, np.float32)
+        is_levels = getattr(self.image, "dtype", None) in (np.uint8, np.uint16)
+        image = self.image if is_levels else np.ascontiguousarray(self.image, np.float32)
         boxes, crowds = (np.array(b, np.float32).reshape(-1, 5) for b in (self.boxes, self.crowds))
         areas = None if self.areas is None else np.array(self.areas, np.float64)
         require(image.ndim == 2, f"{self.id} must be [height, width]; got {list(image.shape)}.")
-        require_pixels(image)
+        if not is_levels:
+            require_pixels(image)
         require(
             all(np.isfinite(b).all() and (b[:, 2:4] > b[:, :2]).all() for b in (boxes, crowds)),
             f"{self.id}: boxes must be left, top, right, bottom and class, and have an area.",
@@ -57,7 +63,14 @@ class Scene:
     @cached_property
     def content(self) -> bytes:
         """A hash of the pixels."""
-        return hashlib.sha256(repr(self.image.shape).encode() + self.image.tobytes()).digest()
+        content = hashlib.sha256(repr(self.image.shape).encode())
+        content.update(np.ascontiguousarray(self.image).data)
+        return content.digest()
+
+    @property
+    def pixels(self) -> Picture:
+        """The image as float32 in [0, 1]."""
+        return as_float(self.image)
 
     @property
     def key(self) -> np.uint32:
@@ -87,16 +100,20 @@ class Scene:
         return np.c_[rows, areas, np.arange(len(rows)) >= ships]
 
     def fitted(self, size: int) -> "Scene":
-        """Rescale it so that its longer side is `size`."""
+        """Rescale it so that its longer side is `size`. Unless very large, it becomes floats."""
         before = np.array(self.image.shape[::-1])
         after = np.maximum(np.rint(before * size / before.max()), 1).astype(int)
-        if (before == after).all():
+        image = self.pixels if self.image.size <= MAX_PIXELS else self.image
+        if (before != after).any():
+            image = np.asarray(
+                Image.fromarray(image).resize(tuple(after), Image.Resampling.BILINEAR)
+            )
+            image = as_float(image).clip(0, 1) if image.size <= MAX_PIXELS else image
+        if image is self.image:
             return self
-        picture = Image.fromarray(self.image).resize(tuple(after), Image.Resampling.BILINEAR)
         across, down = after / before
         boxes, crowds = (b * (across, down, across, down, 1) for b in (self.boxes, self.crowds))
         zoom = float(self.zoom[0] * across), float(self.zoom[1] * down)
-        image = np.asarray(picture).clip(0, 1)
         return replace(self, image=image, boxes=boxes, zoom=zoom, crowds=crowds)
 
 
@@ -106,6 +123,8 @@ class Scenes:
 
     items: tuple[Scene, ...]
     classes: tuple[str, ...]
+    canvas: tuple[int, int] | None = None
+    """One shape to pad them all to, in place of each one's own."""
 
     def __post_init__(self) -> None:
         labelled = np.vstack([self.boxes, *[scene.crowds for scene in self.items]])
@@ -146,12 +165,14 @@ class Scenes:
             content.update(scene.content)
             if len(scene.crowds) or scene.areas is not None:
                 content.update(scene.truth().tobytes())
+            if scene.tile or self.canvas:
+                content.update(repr((scene.tile, self.canvas)).encode())
         return content.hexdigest()
 
     def brightness(self) -> tuple[NDArray, NDArray]:
         """Each box's label, and the mean within it."""
         means = [
-            scene.image[int(top) : math.ceil(bottom), int(left) : math.ceil(right)].mean()
+            as_float(scene.image[int(top) : math.ceil(bottom), int(left) : math.ceil(right)]).mean()
             for scene in self.items
             for left, top, right, bottom, _ in scene.boxes
         ]
@@ -161,7 +182,7 @@ class Scenes:
         """The rows of each canvas, the commonest first."""
         rows = defaultdict(list)
         for row, scene in enumerate(self.items):
-            rows[scene.canvas].append(row)
+            rows[self.canvas or scene.canvas].append(row)
         return dict(sorted(rows.items(), key=lambda pair: -len(pair[1])))
 
     def no_boxes(self, *shape: int) -> NDArray[np.float32]:
@@ -193,7 +214,7 @@ class Scenes:
         items = [
             replace(s, boxes=renumbered(s.boxes), crowds=renumbered(s.crowds)) for s in self.items
         ]
-        return Scenes(tuple(items), tuple(classes))
+        return Scenes(tuple(items), tuple(classes), self.canvas)
 
 
 def _parts(scenes: Scenes) -> NDArray[np.intp]:

@@ -1,20 +1,18 @@
-"""Average precision by pycocotools, with what is needed for intervals over images."""
+"""Average precision as COCO defines it, with what is needed for intervals over images."""
 
-import io
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from typing import NamedTuple
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 from scipy import sparse
 
+from fbua_jax.evaluate.matching import IOUS, Matches, match
 from fbua_jax.evaluate.metrics import Rate, wilson
 
 SIZES = "", "small", "medium", "large"  # COCO's: all, under 32², to 96², and over, in file pixels
 THRESHOLD = 0.4  # the score from which a detection counts for precision, recall and success
 RESAMPLES = 400
+_RECALLS = np.linspace(0, 1, 101)
 
 
 class Measures(NamedTuple):
@@ -36,9 +34,18 @@ class Measures(NamedTuple):
     def recall(self) -> Rate | None:
         return ratio(self._by_image(self.found), self._by_image(np.ones_like(self.found)))
 
+    @property
+    def false_alarms(self) -> np.ndarray:
+        """[images]: the detections that found no ship."""
+        return self.claims - self._by_image(self.found)
+
+    def lost(self, clean: "Measures") -> np.ndarray:
+        """[images]: the ships that were found in the clean image, and no longer are."""
+        return self._by_image(clean.found & ~self.found)
+
     def success(self, clean: "Measures") -> Rate | None:
         """The share of the ships found in the clean images that is no longer found."""
-        return ratio(self._by_image(clean.found & ~self.found), self._by_image(clean.found))
+        return ratio(self.lost(clean), self._by_image(clean.found))
 
     def _by_image(self, ships: np.ndarray) -> np.ndarray:
         return np.bincount(self.owners, ships, len(self.claims))
@@ -72,84 +79,50 @@ def ratio(hits: np.ndarray, totals: np.ndarray) -> Rate | None:
     return rate._replace(low=min(rate.low, least.low), high=max(rate.high, least.high))
 
 
-def measure(truths: Sequence[np.ndarray], detections: Sequence[np.ndarray]) -> Measures:
+def measure(
+    truths: Sequence[np.ndarray], detections: Sequence[np.ndarray], threshold: float = THRESHOLD
+) -> Measures:
     """Score detections against the truth, as pycocotools does, but with no cap on their number.
 
     Args:
         truths: For each image, what `Scene.truth` gives, or [ships, 5]: corners and class.
         detections: For each image, [detections, 6]: corners, class and score, in the same pixels.
+        threshold: The score from which a detection counts as a find or a false alarm.
     """
-    with redirect_stdout(io.StringIO()):
-        scorer = COCOeval(
-            _as_coco(truths, "area", "iscrowd"), _as_coco(detections, "score"), "bbox"
-        )
-        # Class 0 is always listed, so that no array below is empty.
-        scorer.params.catIds = sorted({0, *scorer.cocoGt.getCatIds(), *scorer.cocoDt.getCatIds()})
-        scorer.params.maxDets = [max(map(len, detections))]
-        scorer.evaluate()
-        scorer.accumulate()
-    precision = np.ma.masked_less(scorer.eval["precision"][..., 0], 0)  # [IoU, recall, class, size]
-    matches = np.array(scorer.evalImgs, object).reshape(-1, len(SIZES), len(truths))
-    weights = resamplings(len(truths))
-    figures = np.empty((len(SIZES), len(precision), len(weights)))
-    for size in range(len(SIZES)):
-        by_class = np.ma.masked_invalid([_resampled(row, weights) for row in matches[:, size]])
-        figures[size] = by_class.mean(0).filled(np.nan)
-    figures[..., 0] = precision.mean((1, 2)).T.filled(np.nan)
-    owners = np.repeat(range(len(truths)), list(map(len, truths)))
-    found = np.zeros(len(owners), bool)
-    claims = np.array([(rows[:, 5] >= THRESHOLD).sum() for rows in detections])
-    for image in filter(None, matches[:, 0].ravel()):
-        confident = np.array(image["dtScores"]) >= THRESHOLD
-        matched = image["dtMatches"][0, confident].astype(int)
-        found[matched[matched > 0] - 1] = True
-        claims[image["image_id"]] -= image["dtIgnore"][0, confident].sum()
-    ships = np.array([not box["iscrowd"] for box in scorer.cocoGt.dataset["annotations"]], bool)
-    curve = precision[0, ..., 0].mean(1).filled(0)
-    return Measures(figures[:, 0], figures.mean(1), curve, found[ships], owners[ships], claims)
+    matches, weights = match(truths, detections), resamplings(len(truths))
+    kinds = np.unique(matches.ship_classes)
+    figures = np.full((max(len(kinds), 1), len(SIZES), len(IOUS), len(weights)), np.nan)
+    curves = np.zeros((len(figures), len(_RECALLS)))
+    for row, kind in enumerate(kinds):
+        figures[row], curves[row] = _of_class(matches, kind, weights)
+    means = np.ma.masked_invalid(figures).mean(0).filled(np.nan)
+    counted = (matches.scores >= threshold) & ~matches.ignored[0, 0]
+    claims = np.bincount(matches.images[counted], minlength=len(truths))
+    found = matches.ship_scores >= threshold
+    return Measures(means[:, 0], means.mean(1), curves.mean(0), found, matches.ship_images, claims)
 
 
-def _as_coco(images: Sequence[np.ndarray], *columns: str) -> COCO:
-    """Build a COCO index of boxes. `columns` names those that may follow the corners and class.
-
-    Not by `loadRes`, which raises on no detections. Ids start at 1, as 0 would count as a miss.
-    """
-    rows = [(image, row) for image, boxes in enumerate(images) for row in boxes.tolist()]
-    coco = COCO()
-    coco.dataset = {
-        "images": [{"id": image} for image in range(len(images))],
-        "categories": [{"id": kind} for kind in {int(row[4]) for _, row in rows}],
-        "annotations": [
-            {
-                "id": number,
-                "image_id": image,
-                "category_id": int(kind),
-                "bbox": [left, top, right - left, bottom - top],
-                "area": (right - left) * (bottom - top),
-                "iscrowd": 0,
-            }
-            | dict(zip(columns, rest, strict=False))
-            for number, (image, (left, top, right, bottom, kind, *rest)) in enumerate(rows, 1)
-        ],
-    }
-    coco.createIndex()
-    return coco
+def _of_class(matches: Matches, kind: float, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One class's AP [sizes, IoU, resamplings], and its curve at IoU 0.5."""
+    figures, curve = np.full((len(SIZES), len(IOUS), len(weights)), np.nan), 0 * _RECALLS
+    for size, counted in enumerate(matches.ship_counted & (matches.ship_classes == kind)):
+        ships = weights[:, matches.ship_images[counted]].sum(1)
+        ships[ships == 0] = np.nan
+        for level in range(len(IOUS) if counted.any() else 0):
+            kept = (matches.classes == kind) & ~matches.ignored[size, level]
+            hit = matches.hits[size, level, kept]
+            precisions = _precisions(hit, ships[0])
+            figures[size, level] = _area(hit, matches.images[kept], weights, ships)
+            figures[size, level, 0] = precisions.mean()
+            curve = curve if size or level else precisions
+    return figures, curve
 
 
-def _resampled(matches: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """[IoU, resamplings]: one class's AP from the library's matches, with images weighted."""
-    images = [image for image in matches if image]
-    ships = weights @ [(image["gtIgnore"] == 0).sum() if image else 0 for image in matches]
-    if not ships.any():
-        return np.full((10, len(weights)), np.nan)
-    order = np.argsort(-np.concatenate([image["dtScores"] for image in images]), kind="stable")
-    owners = np.concatenate([[i["image_id"]] * len(i["dtScores"]) for i in images])[order]
-    hits, ignored = (np.hstack([i[k] for i in images])[:, order] for k in ("dtMatches", "dtIgnore"))
-    ships[ships == 0] = np.nan
-    pairs = zip(hits > 0, ignored == 0, strict=True)
-    return np.array(
-        [_area(hit[kept], owners[kept].astype(int), weights, ships) for hit, kept in pairs]
-    )
+def _precisions(hit: np.ndarray, ships: float) -> np.ndarray:
+    """The best precision at each recall or above, for detections in order of score."""
+    right = np.cumsum(hit)
+    best_after = np.maximum.accumulate((right / np.arange(1, len(hit) + 1))[::-1])[::-1]
+    return np.r_[best_after, 0][np.searchsorted(right / ships, _RECALLS)]
 
 
 def _area(

@@ -13,6 +13,7 @@ import numpy as np
 from fbua_jax import data, simulate
 from fbua_jax.core.plugins import is_plugin, resolve
 from fbua_jax.data import Chips, Dataset, Scene, Scenes
+from fbua_jax.data.dataset import Layout
 from fbua_jax.data.prepared import PREFIX
 from fbua_jax.data.scenes import hold_out_scenes
 from fbua_jax.errors import require
@@ -56,6 +57,7 @@ class Data:
     simulated: bool = False
     notes: tuple[str, ...] = ()
     as_given: bool = False  # arrays that are neither cropped nor resized
+    layout: Layout | None = None  # of scenes
 
     @property
     def train(self) -> Split:
@@ -114,7 +116,7 @@ def open_chips(
         dataset = _require_kind(source, Chips, "The data")
         preprocessing = _as_they_are(dataset, fields) if as_given else preprocessing
         dataset = _fitted(dataset, preprocessing, fields.get("channels"), classes)
-    elif _is_function(source):
+    elif is_function(source):
         dataset = _from_plugin(source, Chips)
         dataset = _fitted(dataset, preprocessing, fields.get("channels"), classes)
     else:
@@ -148,26 +150,31 @@ def named_for(opened: Data, classes: tuple[str, ...]) -> Data:
     return replace(opened, classes=classes, training=training, test=test)
 
 
-def open_scenes(spec: str, preset: ShipPreset, options: SceneOptions) -> Data:
-    """Open a folder, simulated sea or plug-in, with its scenes rescaled to the preset's size."""
-    world, classes = simulated_world(spec), options.classes or None
+def open_scenes(source: Any, preset: ShipPreset, options: SceneOptions, fit: bool = True) -> Data:
+    """Open a folder, simulated sea, plug-in or `Dataset` of scenes.
+
+    With `fit` they are rescaled to the preset's size; without, 8-bit files stay grey levels.
+    """
+    world, classes = simulated_world(source), options.classes or None
     if world is not None:
         require(not classes, "--classes applies to folders; simulated scenes hold only ships.")
         dataset = _simulated_scenes(world, preset)
-    elif _is_function(spec):
-        dataset = _from_plugin(spec, Scenes)
+    elif not is_named(source) or is_function(source):
+        dataset = _from_plugin(source, Scenes) if is_named(source) else source
         splits = {
-            name: Scenes(tuple(scene.fitted(preset.size) for scene in s.items), s.classes)
-            for name, s in dataset.splits.items()
+            name: Scenes(tuple(s.fitted(preset.size) if fit else s for s in x.items), x.classes)
+            for name, x in _require_kind(dataset, Scenes, "The data").splits.items()
         }
-        dataset = replace(dataset, splits=splits)
+        splits = {name: x.relabelled(classes or x.classes) for name, x in splits.items()}
+        dataset = replace(dataset, splits=splits, classes=tuple(classes or dataset.classes))
     else:
         dataset = data.read_scenes(
-            spec,
-            size=preset.size,
+            source,
+            size=preset.size if fit else None,
             scale=options.scale,
             classes=classes,
             unlabelled=options.unlabelled,
+            levels=not fit,
         )
     training, test, notes = _train_and_test(dataset, options.validation, hold_out_scenes)
     require(len(test.boxes), f"The held-out images of '{dataset.name}' hold no boxes to score.")
@@ -181,6 +188,7 @@ def open_scenes(spec: str, preset: ShipPreset, options: SceneOptions) -> Data:
         replace(in_memory(dataset.name, test), seen=seen if len(seen) < len(test) else ()),
         world is not None,
         notes,
+        layout=dataset.layout,
     )
 
 
@@ -208,7 +216,8 @@ def _train_and_test(
     return training, held, notes
 
 
-def _is_function(spec: str | os.PathLike[str]) -> bool:
+def is_function(spec: str | os.PathLike[str]) -> bool:
+    """Whether the data is named as a plug-in."""
     require(spec, "The data's path is empty. Is a shell variable unset?")
     return is_plugin(name := str(spec)) and not name.startswith(PREFIX) and not Path(spec).exists()
 

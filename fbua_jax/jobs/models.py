@@ -8,13 +8,17 @@ from typing import Any, Literal
 import numpy as np
 
 from fbua_jax import evaluate, models
+from fbua_jax.attacks import Method
 from fbua_jax.core.types import Model
 from fbua_jax.data.names import find_class
 from fbua_jax.errors import require
 from fbua_jax.evaluate.classify import Predictor
+from fbua_jax.evaluate.detect import Finder, finder
+from fbua_jax.evaluate.detection_metrics import THRESHOLD
 from fbua_jax.jobs.datasets import Data
 from fbua_jax.jobs.store import Job
 from fbua_jax.models import Network
+from fbua_jax.models.external.detectors.interface import Detector
 from fbua_jax.models.external.interface import External
 from fbua_jax.settings import Size, given, show_size
 
@@ -32,7 +36,7 @@ class OpenModel:
     classes: tuple[str, ...]  # in the order of its scores
     data: Data
     job: Job  # what it leaves in the store changes when the model does
-    load: Callable[[], Model | External]
+    load: Callable[[], Model | External | Detector]
     network: Network | None = None  # of a model of ours
     external: External | None = None  # a model from elsewhere, as it was given
     kind: Literal["jax", "onnx", "torch", "function"] = "jax"
@@ -42,15 +46,17 @@ class OpenModel:
     enlarged: Size | None = None  # what images are enlarged to inside it
     by_channel: tuple[tuple[float, ...], ...] = (), ()  # --mean and --std of a model from elsewhere
     attacked_enlarged: bool = False  # δ is added after enlarging, as in the FBUA paper
+    detector: Detector | None = None  # a detector from elsewhere
+    threshold: float = THRESHOLD  # the score from which a detection counts
 
     @cached_property
-    def loaded(self) -> Model | External:
+    def loaded(self) -> Model | External | Detector:
         return self.load()
 
     @property
     def unfrozen(self) -> Model:
         """The model to differentiate or train."""
-        model = self.loaded.model if isinstance(self.loaded, External) else self.loaded
+        model = self.loaded if isinstance(self.loaded, Model) else self.loaded.model
         require(model, f"{self.name} has no gradients: {self.no_gradient}.")
         assert model
         return model
@@ -68,13 +74,26 @@ class OpenModel:
             return self.loaded.predict
         return evaluate.predictor(self.model)
 
+    def finder(self, limit: int) -> Finder:
+        """A detector's judge. One of ours keeps `limit` boxes of a scene."""
+        if detector := self.detector:
+            return lambda scenes: detector.find([scene.pixels for scene in scenes.items])
+        return finder(self.model, limit)
+
+    def attacked_by(self, method: Method) -> Model:
+        """What a per-image attack is given. A detector's boxes serve one that needs no gradient."""
+        if self.detector and method.needs != "gradients":
+            return self.detector.black_box
+        return self.model
+
     @property
     def no_gradient(self) -> str:
-        return self.external.no_gradient if self.external else ""
+        opened = self.external or self.detector
+        return opened.no_gradient if opened else ""
 
     @property
     def detects(self) -> bool:
-        return bool(self.network and self.network.detects)
+        return bool(self.detector or (self.network and self.network.detects))
 
     @property
     def title(self) -> str:
@@ -84,13 +103,19 @@ class OpenModel:
     def preprocessing(self) -> dict[str, Any]:
         """All that is done to a chip on its way in, for a record."""
         mean, std = self.by_channel
+        if self.detector:
+            used = {"size": self.detector.side, "scale": self.data.preprocessing.scale}
+            return used | given(mean=mean or None, std=std or None)
         fields = asdict((self.network or self.data).preprocessing) | {"size": self.enlarged}
         return fields | given(mean=mean or None, std=std or None)
 
     @property
     def feeding(self) -> str:
-        """Say how chips reach it."""
+        """Say how images reach it."""
         used = self.data.preprocessing
+        if self.detects:
+            ours = f"each scene rescaled so that its longer side is {used.size} px"
+            return f"{self.name} is fed {self.detector.feeding if self.detector else ours}."
         fitted = {
             "crop": "the central {} px of each chip",
             "resize": f"each whole chip, resized to {{}} px ({used.filter})",
@@ -104,7 +129,8 @@ class OpenModel:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return self.external.notes if self.external else ()
+        opened = self.external or self.detector
+        return opened.notes if opened else ()
 
     @property
     def random_warning(self) -> str:
@@ -117,6 +143,9 @@ class OpenModel:
     @property
     def shape(self) -> tuple[int, int, int]:
         """The shape of a perturbation for it."""
+        if self.detector:
+            side = max(self.data.test.load().canvas)
+            return side, side, 1
         if self.attacked_enlarged and self.network:
             return self.network.shape
         return self.data.preprocessing.shape

@@ -14,25 +14,38 @@ import numpy as np
 from fbua_jax import models
 from fbua_jax.core.plugins import fingerprint, is_plugin
 from fbua_jax.core.types import Model
+from fbua_jax.data.pixels import as_float
 from fbua_jax.errors import require
+from fbua_jax.jobs import scene_data
 from fbua_jax.jobs.arguments import require_distinct
-from fbua_jax.jobs.datasets import Data, is_named, named_for, open_chips
+from fbua_jax.jobs.datasets import (
+    Data,
+    is_named,
+    named_for,
+    open_chips,
+    open_scenes,
+    simulated_world,
+)
 from fbua_jax.jobs.models import OpenModel, code_of, defence_of, require_kind
-from fbua_jax.jobs.options import ChipOptions, InputOptions
+from fbua_jax.jobs.options import AnyOptions, ChipOptions, InputOptions, SceneOptions
 from fbua_jax.jobs.store import Job, Store, saving
 from fbua_jax.models import Network
+from fbua_jax.models.external.detectors import function as detector_function
+from fbua_jax.models.external.detectors.interface import Detector, Request
 from fbua_jax.models.external.function import open_function
 from fbua_jax.models.external.interface import External, Feeding
 from fbua_jax.models.external.plugin import Plugin, is_torch, make_plugin
 from fbua_jax.models.network import Unnamed
-from fbua_jax.models.saved import weights_digest
-from fbua_jax.settings import FITS, Preprocessing, show_size
+from fbua_jax.models.saved import CARD, weights_digest
+from fbua_jax.presets import ship_preset
+from fbua_jax.settings import FITS, Preprocessing, given, show_size, sides
 
 # Opens the data, given the preprocessing and classes that the model states, if it does.
 type DataFor = Callable[[Preprocessing | None, tuple[str, ...]], Data]
 type Train = Callable[[str, Data], OpenModel]  # makes a model of an untrained architecture
 
 _SAMPLE = 16  # of the user's images, with which a model from elsewhere is tried
+_SAMPLE_SIDE = 1024
 
 
 def open_model(
@@ -74,17 +87,67 @@ def open_model(
             f"Unknown model '{spec}': it is not a model's folder or file, package.module:name, "
             f"or one of {', '.join(models.BUILT_IN)}.",
         )
-    require(not detector, f"This needs a detector from `fbua train`; {spec or 'this'} is not one.")
+    require(
+        not detector or isinstance(options, AnyOptions),
+        f"This needs a detector from `fbua train`; {spec or 'this'} is not one.",
+    )
+    open_file, open_code = (_onnx_detector, _code_detector) if detector else (_onnx, _code)
     if isinstance(source, bytes) or type(source).__name__ == "ModelProto":
         with TemporaryDirectory() as folder:
             file = Path(folder, "model.onnx")
             file.write_bytes(source if isinstance(source, bytes) else source.SerializeToString())
-            return _onnx(file, data_for, options)
-    return (
-        _onnx(Path(spec), data_for, options)
-        if is_named(source)
-        else _code(source, data_for, options)
+            return open_file(file, data_for, options)
+    if is_named(source):
+        return open_file(Path(spec), data_for, options)
+    return open_code(source, data_for, options)
+
+
+def open_models(
+    sources: Any, data: Any, options: AnyOptions, store: Store, train: Train | None = None
+) -> list[OpenModel]:
+    """Open detectors if the data is scenes with boxes, and otherwise classifiers."""
+    data = scene_data.resolved(data)
+    on_sea = simulated_world(data) is not None and any(map(_is_our_detector, each_source(sources)))
+    if on_sea or scene_data.is_scenes(data):
+        return open_detectors(sources, data, options, train)
+    require(
+        options.tile is options.threshold is options.unlabelled is None,
+        "--tile, --threshold and --unlabelled apply to detectors, but the data holds no boxes.",
     )
+    return open_classifiers(sources, data, options, store, train)
+
+
+def open_detectors(
+    sources: Any, data: Any, options: AnyOptions, train: Train | None = None
+) -> list[OpenModel]:
+    """Open a detector, or a list or dictionary of them, each with the scenes as it wants them."""
+    require(each_source(sources), "There is no model to open.")
+    require(
+        options.preprocessing.keys() <= {"scale", "channels"} and options.condition == "standard",
+        "--crop, --resize, --pad, --filter and --condition apply to chips, but the data holds "
+        "scenes with boxes.",
+    )
+
+    @cache
+    def scenes(scale: float | None) -> Data:
+        reading = SceneOptions(
+            classes=options.classes,
+            scale=scale,
+            validation=options.validation,
+            unlabelled=options.unlabelled,
+        )
+        return open_scenes(data, ship_preset("cpu", simulated=False), reading, fit=False)
+
+    def opened(source: Any) -> OpenModel:
+        model = open_model(
+            source, lambda stated, _: scenes((stated or options).scale), options, train, True
+        )
+        model.data.test.load().relabelled(model.classes)  # refuses classes that it lacks
+        side = model.detector.side if model.detector else max(sides(model.enlarged or 0))
+        prepared = scene_data.for_detector(model.data, side, options.tile, bool(model.detector))
+        return replace(model, data=prepared, **given(threshold=options.threshold))
+
+    return _checked(list(map(opened, each_source(sources))), sources, options)
 
 
 def open_classifiers(
@@ -104,6 +167,12 @@ def open_classifiers(
         return named_for(chips(stated), classes) if is_arrays else chips(stated)
 
     found = [open_model(source, data_for, options, train) for source in each]
+    return _checked(found, sources, options)
+
+
+def _checked(found: list[OpenModel], sources: Any, options: ChipOptions) -> list[OpenModel]:
+    """Refuse options that apply to none of the models, and give each a name of its own."""
+    each = each_source(sources)
     if all(model.described for model in found):
         for model in found:
             _require_no_feeding(model, options)
@@ -181,6 +250,7 @@ def _jax_model(
     network = model.apply if isinstance(model.apply, Network) else None
     if network:
         require_kind(network, detector)
+    require(network or not detector, "A detector's Model must come from models.create or load.")
     name = name or (network.architecture if network else "model")
     named = () if isinstance(model.classes, Unnamed) else model.classes
     data = data_for(network.preprocessing if network else None, named)
@@ -221,9 +291,8 @@ def _onnx(file: Path, data_for: DataFor, options: InputOptions) -> OpenModel:
 
 def _code(source: Any, data_for: DataFor, options: InputOptions) -> OpenModel:
     """Open a PyTorch module or a function, or the `Plugin` that holds one."""
-    named, value = (source.name, source.value) if isinstance(source, Plugin) else (None, source)
-    require(is_torch(value) or callable(value), f"A {type(value).__name__} is not a model.")
-    data, name = data_for(None, ()), named or getattr(value, "__name__", type(value).__name__)
+    (name, value), data = _name_and_value(source), data_for(None, ())
+    named = name if isinstance(source, Plugin) else None
     feeding = _feeding(data, options)
     if not is_torch(value):
         external = open_function(value, feeding, data.classes, _sample(data), named)
@@ -232,6 +301,60 @@ def _code(source: Any, data_for: DataFor, options: InputOptions) -> OpenModel:
 
     external = open_torch(source, feeding, data.classes, _sample(data), options.weights)
     return _from_elsewhere(name, "torch", external, data, data.classes, feeding)
+
+
+def _is_our_detector(source: Any) -> bool:
+    if is_named(source) and Path(source, CARD).is_file():
+        source = models.BUILT_IN.get(models.read_card(source).architecture)
+    elif isinstance(source, str):
+        source = models.BUILT_IN.get(source)
+    return getattr(
+        getattr(source, "apply", None) if isinstance(source, Model) else source, "detects", False
+    )
+
+
+def _onnx_detector(file: Path, data_for: DataFor, options: Any) -> OpenModel:
+    from fbua_jax.models.external.detectors.onnx import open_onnx
+    from fbua_jax.models.external.onnx import description
+
+    stated = description(file)
+    data = data_for(stated.get("preprocessing"), ())
+    detector = open_onnx(file, _request(data, options))
+    return replace(_detector(file.stem, "onnx", detector, data, options), described=bool(stated))
+
+
+def _code_detector(source: Any, data_for: DataFor, options: Any) -> OpenModel:
+    name, value = _name_and_value(source)
+    data = data_for(None, ())
+    if not is_torch(value):
+        detector = detector_function.open_function(value, name, _request(data, options))
+        return _detector(name, "function", detector, data, options)
+    from fbua_jax.models.external.detectors.torch import open_torch
+
+    detector = open_torch(source, _request(data, options), options.weights)
+    return _detector(name, "torch", detector, data, options)
+
+
+def _request(data: Data, options: AnyOptions) -> Request:
+    """With a few scenes to try the detector on, cut down if they are large."""
+    corner = slice(_SAMPLE_SIDE), slice(_SAMPLE_SIDE)
+    sample = [as_float(scene.image[corner]) for scene in data.test.load().sample(3).items]
+    feeding = options.enlarged, options.channels, options.mean, options.std
+    return Request(data.classes, sample, bool(options.classes), *feeding)
+
+
+def _detector(
+    name: str, kind: Any, detector: Detector, data: Data, options: InputOptions
+) -> OpenModel:
+    job = _marker(name, content=detector.fingerprint, classes=detector.classes)
+    model = OpenModel(name, detector.classes, data, job, lambda: detector, kind=kind)
+    return replace(model, detector=detector, by_channel=(options.mean, options.std))
+
+
+def _name_and_value(source: Any) -> tuple[str, Any]:
+    named, value = (source.name, source.value) if isinstance(source, Plugin) else (None, source)
+    require(is_torch(value) or callable(value), f"A {type(value).__name__} is not a model.")
+    return named or getattr(value, "__name__", type(value).__name__), value
 
 
 def _feeding(data: Data, options: InputOptions) -> Feeding:

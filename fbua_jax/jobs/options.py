@@ -67,3 +67,16 @@ class SceneOptions(InputOptions):
     random weights. By default timm/resnet18.a1_in1k, downloaded once from Hugging Face."""
     unlabelled: Unlabelled | None = None
     """Where most scenes have no label file: whether those are empty sea, or are to be skipped."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnyOptions(ChipOptions):
+    """For a command that takes classifiers and detectors alike."""
+
+    unlabelled: Unlabelled | None = None
+    """Where most scenes have no label file: whether those are empty sea, or are to be skipped."""
+    tile: int | None = None
+    """For a detector: search any longer scene in overlapping tiles of this side; 0 for none. By
+    default a scene over 1024 px and twice the detector's size is tiled at that size."""
+    threshold: float | None = None
+    """For a detector: the score from which a box is a find or a false alarm. By default 0.4."""

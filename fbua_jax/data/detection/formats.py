@@ -176,6 +176,8 @@ def _coco_images(content: dict, file: Path) -> Iterator[tuple[str, Labels]]:
         require(area >= 0, f"{origin}: area must not be negative; got {area:g}.")
         corners = left, top, left + width, top + height
         boxes[image].append(Box(names[kind], corners, origin, bool(crowd), area or math.nan))
+    ids = tuple((_name(kind["name"]), kind["id"]) for kind in content["categories"])
     for image in content["images"]:
         size = stated_size([image.get("width"), image.get("height")], str(file))
-        yield image["file_name"].replace("\\", "/"), Labels(boxes[str(image["id"])], size=size)
+        labels = Labels(boxes[str(image["id"])], size=size, numbers=ids)
+        yield image["file_name"].replace("\\", "/"), labels

@@ -29,6 +29,7 @@ class Labels:
     boxes: Sequence[Box] = ()
     relative: bool = False  # corners are shares of the width and height, not pixels
     size: Numbers | None = None  # the width and height that the labels were drawn on
+    numbers: tuple[tuple[str, int], ...] = ()  # of all classes by name, where the format has such
 
 
 def read_bytes(file: Path) -> bytes:

@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from fbua_jax.data.dataset import Layout
 from fbua_jax.data.detection import formats, yolo
 from fbua_jax.data.detection.labels import Labels, read_rows
 from fbua_jax.data.detection.paths import meaning
@@ -33,7 +34,7 @@ class _Label(NamedTuple):
 
 def survey(
     root: Path, files: Sequence[File], unlabelled: Unlabelled | None
-) -> tuple[dict[str, list[tuple[File, Labels]]], list[str]]:
+) -> tuple[dict[str, list[tuple[File, Labels]]], list[str], Layout]:
     """Find the images of each split and their labels, with notes. No image is decoded."""
     notes: list[str] = []
     declared = declared_splits(root, files, notes)
@@ -97,7 +98,9 @@ def survey(
     splits = defaultdict(list)
     for file, label in found.items():
         splits[split_of[file]].append((file, label.read() if label else Labels()))
-    return standard_splits(splits), notes
+    numbers = max((labels.numbers for rows in splits.values() for _, labels in rows), key=len)
+    splits_first = all(file.parent.name == "images" and file.parts[2:] for file in found)
+    return standard_splits(splits), notes, Layout(kind, numbers, splits_first)
 
 
 def _best_format(

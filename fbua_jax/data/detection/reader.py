@@ -1,33 +1,32 @@
 """Reading a detection folder into a `Dataset`."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, get_args
 
 import numpy as np
-from PIL import Image
 
 from fbua_jax.data import prepared
-from fbua_jax.data.dataset import MAX_BYTES, Dataset, assemble
+from fbua_jax.data.dataset import MAX_BYTES, Dataset, Layout, assemble
 from fbua_jax.data.detection.labels import NULLS, Box, Labels
 from fbua_jax.data.detection.layout import survey
 from fbua_jax.data.detection.recognition import holds_boxes
 from fbua_jax.data.detection.yolo import is_yaml
 from fbua_jax.data.files import abridged, list_files, root_of
+from fbua_jax.data.large import MAX_SCENE_PIXELS, count_pixels, read_levels
 from fbua_jax.data.listing import text
 from fbua_jax.data.names import class_key, find_class
-from fbua_jax.data.pixels import Decoded, check_scale, read_pixels, to_pixels
+from fbua_jax.data.pixels import Decoded, check_scale, compact, read_pixels, to_pixels
 from fbua_jax.data.raster import MAX_PIXELS
 from fbua_jax.data.scenes import Scene, Scenes
 from fbua_jax.errors import require, require_known
 from fbua_jax.settings import Unlabelled
 
-MAX_BOXES = 1024  # an image
+MAX_BOXES = 1024  # an image, and for each 4 megapixels of a larger one
 
 
 class Entry(NamedTuple):
@@ -39,6 +38,9 @@ class Entry(NamedTuple):
     count_pixels: Callable[[], int]
 
 
+type _Found = tuple[str, dict[str, list[Entry]], list[str], Layout]  # a name, splits and notes
+
+
 def read_scenes(
     path: str | os.PathLike[str],
     *,
@@ -46,6 +48,7 @@ def read_scenes(
     scale: float | None = None,
     classes: Sequence[str] | None = None,
     unlabelled: Unlabelled | None = None,
+    levels: bool = False,
 ) -> Dataset[Scenes]:
     """Read images with YOLO, Pascal VOC, COCO, LabelMe or DOTA labels.
 
@@ -56,15 +59,17 @@ def read_scenes(
         classes: The classes to read, in order. By default all that have a box, sorted by name.
         unlabelled: Whether an image with no label file is `empty` sea, or one to `skip`. By
             default it is empty, but if most images of a folder have none, you must choose.
+        levels: Keep 8-bit images as uint8, in a quarter of the memory.
     """
     check_scale(scale)
     if unlabelled is not None:
         require_known("--unlabelled", unlabelled, get_args(Unlabelled))
     root = root_of(path)
     is_prepared = str(path).startswith(prepared.PREFIX)
-    name, entries, notes = _prepared(str(path)) if is_prepared else _surveyed(root, unlabelled)
+    found = _prepared(str(path)) if is_prepared else _surveyed(root, unlabelled)
+    name, entries, notes, layout = found
     every = [entry for split in entries.values() for entry in split]
-    _check_memory(every, size)
+    _check_memory(every, size, 1 if levels else 4)
     names, label_of = _classes((box for e in every for box in e.labels.boxes), classes, notes)
     require(names, f"The labels in {root} hold no boxes.")
     remarks: Counter[str] = Counter()
@@ -73,7 +78,7 @@ def read_scenes(
         scenes = []
         for file, labels, read, _ in rows:
             image, remark = read(scale)
-            scene, changes = _scene(file, image, labels, label_of)
+            scene, changes = _scene(file, compact(image) if levels else image, labels, label_of)
             remarks.update([remark, *sorted(changes)])
             resized += [file] if labels.size not in (None, image.shape[::-1]) else []
             scenes.append(scene.fitted(size) if size else scene)
@@ -85,7 +90,8 @@ def read_scenes(
         "Use the original images, or rescale the labels too.",
     )
     notes += [f"The labels state another size for {abridged(resized)}."] if resized else []
-    return assemble(name, splits, notes, remarks, lambda s: [scene.content for scene in s.items])
+    dataset = assemble(name, splits, notes, remarks, lambda s: [x.content for x in s.items])
+    return replace(dataset, layout=layout)
 
 
 def holds_scenes(path: str | os.PathLike[str]) -> bool:
@@ -96,26 +102,24 @@ def holds_scenes(path: str | os.PathLike[str]) -> bool:
     return holds_boxes(root, list_files(root)) if root.is_dir() else is_yaml(root)
 
 
-def _surveyed(
-    root: Path, unlabelled: Unlabelled | None
-) -> tuple[str, dict[str, list[Entry]], list[str]]:
+def _surveyed(root: Path, unlabelled: Unlabelled | None) -> _Found:
     if is_yaml(root) and not root.is_dir():
         require(root.exists(), f"{root} does not exist. Give a data.yaml, or its folder.")
         chosen, root = root.name, root.parent
         files = [file for file in list_files(root) if not is_yaml(file) or str(file) == chosen]
     else:
         files = list_files(root)
-    splits, notes = survey(root, files, unlabelled)
+    splits, notes, layout = survey(root, files, unlabelled)
 
     def entry(file: str, labels: Labels) -> Entry:
         path = root / file
-        return Entry(file, labels, partial(read_pixels, path), partial(_count_pixels, path))
+        return Entry(file, labels, partial(_read, path), partial(count_pixels, path))
 
     entries = {split: [entry(str(f), labels) for f, labels in splits[split]] for split in splits}
-    return root.resolve().name, entries, notes
+    return root.resolve().name, entries, notes, layout
 
 
-def _prepared(spec: str) -> tuple[str, dict[str, list[Entry]], list[str]]:
+def _prepared(spec: str) -> _Found:
     names, (splits, notes) = prepared.box_names(spec), prepared.records(spec)
 
     def entry(record: dict) -> Entry:
@@ -125,26 +129,18 @@ def _prepared(spec: str) -> tuple[str, dict[str, list[Entry]], list[str]]:
         read = partial(to_pixels, image, origin)
         return Entry(name, Labels(boxes, relative=True), read, lambda: image[..., 0].size)
 
-    return spec, {split: list(map(entry, records)) for split, records in splits.items()}, notes
+    entries = {split: list(map(entry, records)) for split, records in splits.items()}
+    return spec, entries, notes, Layout()
 
 
-def _count_pixels(file: Path) -> int:
-    """Count an image's pixels from its header. A damaged file is left for the decoder to report."""
-    with suppress(Exception), warnings.catch_warnings(action="ignore"):
-        if file.suffix.lower() in (".tif", ".tiff"):
-            import tifffile
-
-            with tifffile.TiffFile(file) as tiff:
-                return tiff.pages.first.imagewidth * tiff.pages.first.imagelength
-        with Image.open(file) as image:
-            return image.width * image.height
-    return 0
+def _read(file: Path, scale: float | None) -> tuple[np.ndarray, str]:
+    return (read_levels if count_pixels(file) > MAX_PIXELS else read_pixels)(file, scale)
 
 
-def _check_memory(entries: Sequence[Entry], size: int | None) -> None:
+def _check_memory(entries: Sequence[Entry], size: int | None, depth: int) -> None:
     counts = [size**2 if size else entry.count_pixels() for entry in entries]
     # An image over its own limit is refused by the decoder, which names it.
-    needed = 4 * sum(count for count in counts if size or count <= MAX_PIXELS)
+    needed = sum(n * (depth if n <= MAX_PIXELS else 2) for n in counts if n <= MAX_SCENE_PIXELS)
     require(
         needed <= MAX_BYTES,
         f"{len(entries):,} images {f'of {size} px' if size else 'at their full size'} need "
@@ -182,7 +178,7 @@ def _scene(
     ships: list[list[float]] = []
     crowds: list[list[float]] = []
     areas, remarks, size = [], set(), image.shape[::-1]
-    limits = np.array(size * 2)
+    limits, most = np.array(size * 2), MAX_BOXES * max(image.size >> 22, 1)
     for box in (box for box in labels.boxes if box.name in label_of):
         corners = (np.array(box.corners) * (limits if labels.relative else 1)).astype(np.float32)
         cut = np.clip(corners, 0, limits)
@@ -201,7 +197,7 @@ def _scene(
             remarks.add("have a crowd, which is neither trained on nor scored")
         else:
             areas.append(box.area)
-        require(len(ships) <= MAX_BOXES, f"{box.origin}: the limit is {MAX_BOXES} boxes an image.")
+        require(len(ships) <= most, f"{box.origin}: the limit is {most} boxes an image.")
     stated = None if np.isnan(areas).all() else np.array(areas)
     boxes, crowded = np.array(ships, np.float32), np.array(crowds, np.float32)
     return Scene(name, image, boxes, crowds=crowded, areas=stated), remarks

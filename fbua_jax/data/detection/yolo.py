@@ -123,7 +123,7 @@ def read_yolo(file: Path, description: Description, outlined: Callable[[], bool]
         )
         corners = enclosing(values) if is_outline else centred(*values)
         boxes.append(Box(names.get(int(label), str(int(label))), corners, origin))
-    return Labels(boxes, relative=True)
+    return Labels(boxes, relative=True, numbers=tuple((name, n) for n, name in names.items()))
 
 
 def holds_outlines(files: Iterable[Path]) -> bool:

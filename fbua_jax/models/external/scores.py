@@ -241,7 +241,7 @@ def not_a_classifier(model: object, gives: str) -> str:
     return (
         f"{model} looks like a detector or a segmenter, not a classifier: it gives {gives}, and "
         "not one score for each class. Give a classifier for these images. To audit a detector, "
-        "give --data scenes with boxes, and one that `fbua train` made."
+        "give --data scenes with boxes."
     )
 
 

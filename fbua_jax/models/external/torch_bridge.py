@@ -47,13 +47,13 @@ class TorchBridge(nn.Module):
         statistics = {name: variable.value for name, variable in running.items()}
         seed = jax.random.bits(mode.keys[0]) if mode.train else None
         x = self.source.channels(x)
-        logits, statistics = _logits(self.source.host, params, statistics, x, seed)
+        logits, statistics = bridged(self.source.host, params, statistics, x, seed)
         for name, array in statistics.items():
             running[name].value = array
         return logits
 
 
-def _call(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
+def host_call(function: Callable[..., Any], like: Any, *arguments: Any) -> Any:
     """Run `function` on NumPy arrays, from within a compiled computation."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
     if not on_cpu():
@@ -73,11 +73,11 @@ def _forward(host: Any, wanted: tuple[bool, bool], variables: Any, x: Array, see
         {} if seed is None else variables["batch_stats"],
         jax.ShapeDtypeStruct((), np.uint32),
     )
-    return _call(partial(host.forward, wanted), like, variables, x, seed)
+    return host_call(partial(host.forward, wanted), like, variables, x, seed)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _logits(host: Any, params: Any, statistics: Any, x: Array, seed: Any) -> tuple[Array, Any]:
+def bridged(host: Any, params: Any, statistics: Any, x: Array, seed: Any) -> tuple[Array, Any]:
     """Logits, and in training the new running statistics."""
     variables = {"params": params, "batch_stats": statistics}
     return _forward(host, (False, False), variables, x, seed)[:2]
@@ -102,7 +102,9 @@ def _pull_back(host: Any, wanted: tuple[bool, bool], *arguments: Any) -> Any:
             lambda x: jax.ShapeDtypeStruct((len(cotangents), *x.shape), x.dtype),
             (variables["params"] if wanted[0] else None, x if wanted[1] else None),
         )
-        return _call(partial(host.backward, wanted), like, variables, x, seed, ticket, cotangents)
+        return host_call(
+            partial(host.backward, wanted), like, variables, x, seed, ticket, cotangents
+        )
 
     gradients = custom_vmap(call)
 
@@ -127,4 +129,4 @@ def _backward(host: Any, pull_back: Callable[[Array], Any], cotangents: Any) -> 
     return by_weight, None, by_image, None
 
 
-_logits.defvjp(_record, _backward, symbolic_zeros=True)
+bridged.defvjp(_record, _backward, symbolic_zeros=True)

@@ -48,23 +48,32 @@ def open_onnx(path: Path, feeding: Feeding, classes: Sequence[str], sample: np.n
         classes: Their names, in the order of its scores.
         sample: Some of the user's images [n, h, w, c], on which JAX must agree with onnxruntime.
     """
-    require(path.is_file(), f"The model file {path} does not exist.")
-    try:
-        runtime = start_runtime(path)
-    except Exception as error:  # onnxruntime's exceptions share no base
-        raise InputError(
-            what_is(path) or f"Cannot open {path} as an ONNX model: {scores.one_line(error)}"
-        ) from error
+    runtime = runtime_of(path)
     sample = np.asarray(sample[:: -(-len(sample) // _COMPARED)], np.float32)
     probes = scores.probe_images(feeding.preprocessing.shape, sample)
     session = connect(path, runtime, feeding, probes, len(classes))
     try:
-        proto = onnx.load(path, "protobuf")
-        proto = inline_local_functions(proto) if proto.functions else proto
+        proto = read_graph(path)
     except Exception as error:  # such as onnxruntime's own format
         judge = _judge(session, digest(path), [], feeding, classes, sample)[0]
         return replace(judge, no_gradient=f"onnx cannot read its graph: {scores.one_line(error)}")
     return _open(session, proto, feeding, tuple(classes), sample)
+
+
+def runtime_of(path: Path, threads: int | None = None) -> Any:
+    """Start onnxruntime on a file, or say what the file is instead."""
+    require(path.is_file(), f"The model file {path} does not exist.")
+    try:
+        return start_runtime(path, threads)
+    except Exception as error:  # onnxruntime's exceptions share no base
+        raise InputError(
+            what_is(path) or f"Cannot open {path} as an ONNX model: {scores.one_line(error)}"
+        ) from error
+
+
+def read_graph(path: Path) -> onnx.ModelProto:
+    proto = onnx.load(path, "protobuf")
+    return inline_local_functions(proto) if proto.functions else proto
 
 
 def _judge(
@@ -101,7 +110,7 @@ def _open(
     classes: tuple[str, ...],
     sample: np.ndarray,
 ) -> External:
-    nodes, content = nodes_of(proto.graph), _digest(proto)
+    nodes, content = nodes_of(proto.graph), content_digest(proto)
     judge, reading = _judge(session, content, nodes, feeding, classes, sample)
     judge = replace(judge, export=partial(_export, proto))
     try:
@@ -171,7 +180,7 @@ def _roundings(graph: Graph) -> list[str]:
     return sorted({node.operator for node in candidates if rounds(node)})
 
 
-def _digest(proto: onnx.ModelProto) -> str:
+def content_digest(proto: onnx.ModelProto) -> str:
     return hashlib.sha256(proto.SerializeToString(deterministic=True)).hexdigest()
 
 

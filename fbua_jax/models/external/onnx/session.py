@@ -84,7 +84,7 @@ class Session:
             ) from error
 
 
-def start_runtime(source: Path | bytes) -> Any:
+def start_runtime(source: Path | bytes, threads: int | None = None) -> Any:
     """An onnxruntime session on the CPU. Raises whatever onnxruntime does."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
@@ -92,7 +92,7 @@ def start_runtime(source: Path | bytes) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # what goes wrong is raised, and need not be printed too
     # By default it would count, and pin threads to, cores that this process may not use.
-    options.intra_op_num_threads = os.process_cpu_count() or 1
+    options.intra_op_num_threads = threads or os.process_cpu_count() or 1
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
@@ -102,15 +102,26 @@ def connect(
 ) -> Session:
     """Find the first way to feed `images` that runs, and the output with the classes' scores."""
     _refuse_detector(label, runtime)
+    session = first_session(label, runtime, feeding, images)
+    return replace(session, output=_scores_output(session, images, classes))
+
+
+def first_session(label: object, runtime: Any, feeding: Feeding, images: np.ndarray) -> Session:
+    """Find the first way to feed `images` that runs."""
     errors = []
     for candidate in _inputs(label, runtime, feeding):
         try:
-            session = _with_batch(Session(label, runtime, candidate), images)
+            return _with_batch(Session(label, runtime, candidate), images)
         except InputError as error:
             errors.append(error)
-        else:
-            return replace(session, output=_scores_output(session, images, classes))
     raise errors[0]
+
+
+def fixed_sides(runtime: Any) -> tuple[int, int] | None:
+    """The height and width of the file's input, unless it takes any."""
+    lengths = [n for declared in runtime.get_inputs()[:1] for n in _lengths(declared)[1:]]
+    found = [n for n in lengths if n and n > _FEW_CHANNELS]
+    return (found[0], found[1]) if len(found) == 2 else None
 
 
 def _lengths(declared: Any) -> list[int | None]:

@@ -1,0 +1,1 @@
+"""Other people's detectors: ONNX files, PyTorch modules and functions."""
