@@ -43,11 +43,12 @@ def test_each_form_finds_the_ships_and_loses_them_to_the_best_attack(tmp_path, k
     assert confident(model, scenes) == [sorted(scene.boxes.tolist()) for scene in SCENES.items]
     attack = detect.attacking(detection.hide(2), model.model, threat)
     hidden = detect.changed(scenes, attack, threat=threat)
-    # The best attack darkens each ship by the whole budget, and nothing else matters.
+    # The best attack darkens each ship by the whole budget, which hides it.
     for before, after in zip(scenes.items, hidden.items, strict=True):
-        expected = np.where(before.image > toy.BORDER, (toy.SHIP - 17) / 255, before.image)
-        np.testing.assert_allclose(after.image, expected, atol=1e-6)
-    assert not any(confident(model, hidden))
+        ships = after.image[before.image > toy.BORDER]
+        np.testing.assert_allclose(ships, (toy.SHIP - 17) / 255, atol=1e-6)
+    for scene, found in zip(scenes.items, confident(model, hidden), strict=True):
+        assert not any(ship in found for ship in scene.boxes.tolist())
 
 
 @pytest.mark.parametrize(

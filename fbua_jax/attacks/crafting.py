@@ -12,6 +12,7 @@ from fbua_jax.core.resizing import resize
 from fbua_jax.core.threat import Threat
 from fbua_jax.core.types import Attack, Batch, Delta, Models, Progress, Shape, members, silent
 from fbua_jax.data import Chips, Scenes
+from fbua_jax.data.tiles import tiled
 from fbua_jax.errors import require
 from fbua_jax.evaluate.classify import adding, predictor, scores
 from fbua_jax.evaluate.detect import letterbox
@@ -97,6 +98,7 @@ def craft_on_scenes(
     progress: Progress = silent,
 ) -> Crafted:
     """Craft a square δ against a detector. Scenes meet its top left."""
+    scenes = tiled(scenes)
     rng, groups = np.random.default_rng(seed), list(scenes.by_canvas().items())
     side = max(max(canvas) for canvas, _ in groups)
     shares = [len(rows) / len(scenes) for _, rows in groups]

@@ -14,6 +14,7 @@ from fbua_jax.attacks.controls import CONTROLS, OFFSETS, noise
 from fbua_jax.attacks.data_free import fff, gd_uap
 from fbua_jax.attacks.ddn import ddn
 from fbua_jax.attacks.deepfool import deepfool_uap
+from fbua_jax.attacks.detection import false_alarm_uap, false_alarms, hide, hide_uap
 from fbua_jax.attacks.gradient import bim, fgsm, mi_fgsm, pgd
 from fbua_jax.attacks.gradient_uap import cosine_uap, df_uap, discriminative, targeted, universal
 from fbua_jax.attacks.noise_enhancement import noe
@@ -48,6 +49,7 @@ class Method:
     seeded: bool = True  # whether the seed changes its result
     needs: Literal["nothing", "scores", "model", "gradients"] = "gradients"
     detectors: bool = True  # whether it can attack them
+    classifiers: bool = True
     plugin: Callable[..., Any] | None = None  # the user's function
     delta: np.ndarray | None = field(default=None, compare=False)  # of a file
     made_on: str = ""  # the substitutes of a file
@@ -92,6 +94,8 @@ def _in_own_norm(attack: Callable[..., Any]) -> Callable[..., Any]:
 
 CLEAN = Method("none", "clean", seeded=False, passes=0, needs="nothing")
 _CLASSIFIERS: dict[str, Any] = {"detectors": False}
+_DETECTORS: dict[str, Any] = {"classifiers": False}
+_RATE = (("rate", 0.25),)
 ATTACKS = {
     method.name: method
     for method in (
@@ -103,6 +107,8 @@ ATTACKS = {
         Method("gd_uap_range", "universal", partial(gd_uap, prior="range"), **_CLASSIFIERS),
         Method("gd_uap_data", "universal", partial(gd_uap, prior="data")),
         Method("smooth_uap", "universal", smooth_uap, **_CLASSIFIERS),
+        Method("hide_uap", "universal", hide_uap, _RATE, **_DETECTORS),
+        Method("false_alarm_uap", "universal", false_alarm_uap, _RATE, **_DETECTORS),
         Method("query", "search", query_search, needs="scores", **_CLASSIFIERS),
         Method("white_box", "search", white_box_search, **_CLASSIFIERS),
         Method("fgsm", "per_image", _in_norm(fgsm), seeded=False),
@@ -110,6 +116,15 @@ ATTACKS = {
         Method("pgd", "per_image", _in_norm(pgd), passes=30),
         Method("mi_fgsm", "per_image", _in_norm(mi_fgsm), passes=30, seeded=False),
         Method("ddn", "per_image", _in_own_norm(ddn), passes=300, seeded=False, **_CLASSIFIERS),
+        Method("hide", "per_image", _in_norm(hide), passes=30, seeded=False, **_DETECTORS),
+        Method(
+            "false_alarms",
+            "per_image",
+            _in_norm(false_alarms),
+            passes=30,
+            seeded=False,
+            **_DETECTORS,
+        ),
         Method("apgd_ce", "per_image", _in_norm(apgd_ce), passes=250, **_CLASSIFIERS),
         Method("apgd_t", "per_image", _in_norm(apgd_t), passes=2250, **_CLASSIFIERS),
         Method("fab_t", "per_image", _in_norm(fab_t), passes=2500, seeded=False, **_CLASSIFIERS),
@@ -175,7 +190,7 @@ def aimed(target: int | None = None, move: Sequence[int] = ()) -> Method:
 
 def corruption(name: str, severity: int) -> Method:
     """A corruption at one severity."""
-    method = Method(name, "corruption", passes=0, needs="nothing", detectors=False)
+    method = Method(name, "corruption", passes=0, needs="nothing")
     return method.with_options(severity=severity)
 
 

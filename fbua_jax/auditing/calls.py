@@ -19,12 +19,13 @@ from fbua_jax.auditing.options import AuditOptions, HardenOptions
 from fbua_jax.auditing.plan import Plan, plan_audit
 from fbua_jax.auditing.report import audit_report, hardening_report
 from fbua_jax.auditing.result import AuditResult, HardenResult, result_of, saved_images
+from fbua_jax.auditing.training_set import FOLDER, training_set
 from fbua_jax.auditing.verdict import Verdict
 from fbua_jax.errors import require
 from fbua_jax.jobs.datasets import Data, is_named
 from fbua_jax.jobs.engine import Engine
 from fbua_jax.jobs.models import OpenModel
-from fbua_jax.jobs.opening import each_source, open_classifiers
+from fbua_jax.jobs.opening import each_source, open_classifiers, open_models
 from fbua_jax.jobs.outputs import (
     EXPORTS,
     OF_A_MODEL,
@@ -50,14 +51,15 @@ _ITEM_TYPES: dict[str, Callable[[Any], Any]] = {
 
 
 def audit(model: Any, data: Any, *, out: Folder | None = None, **keywords: Any) -> AuditResult:
-    """Find how easily classifiers are fooled, and what access that takes.
+    """Find how easily classifiers or detectors are fooled, and what access that takes.
 
     Args:
         model: A saved model's folder, an ONNX file or its bytes, a `Model`, a PyTorch module, or a
-            function from float32 NumPy images [n, h, w, c] in [0, 1] to scores. Or a list or
-            dictionary of those. It is left as it was.
+            function from float32 NumPy images [n, h, w, c] in [0, 1] to scores or boxes. Or a
+            list or dictionary of those. It is left as it was.
         data: What `--data` takes, a `Dataset`, `(images, labels)`, a PyTorch-style data set, or a
-            dictionary of the last two by split: `{"train": ..., "test": ...}`.
+            dictionary of the last two by split: `{"train": ..., "test": ...}`. With scenes and
+            boxes, which may also be `Scenes`, the models are detectors.
         out: A folder to save the result in. Without it or `store`, no job is kept.
         **keywords: The flags of `fbua audit`, such as `eps=[4 / 255, 8 / 255]`, `only="white_box"`
             or `min_accuracy={"clean": 0.95}`. An attack may be a function.
@@ -69,10 +71,11 @@ def audit(model: Any, data: Any, *, out: Folder | None = None, **keywords: Any) 
 
 
 def harden(model: Any, data: Any, *, out: Folder | None = None, **keywords: Any) -> HardenResult:
-    """Train a copy of a classifier to withstand perturbations, and audit it before and after.
+    """Train a copy of a model to withstand perturbations, and audit it before and after.
 
     The arguments are those of `audit`, with the flags of `fbua harden`. `model` is one model with
-    weights that can be trained, or the name of an architecture to train first.
+    weights that can be trained, or the name of a classifier's architecture to train first. For a
+    detector from elsewhere, the result is an attacked training set for its own trainer.
     """
     result = run_hardening(
         model, data, _options(HardenOptions, keywords), Path(out) if out else None
@@ -88,7 +91,7 @@ def run_audit(models: Any, data: Any, options: AuditOptions, out: Path | None) -
     if out:
         require_kept(out, inputs, OF_A_REPORT)
     with _engine(options, out, ()) as engine:
-        opened = open_classifiers(models, data, options, engine.store)
+        opened = open_models(models, data, options, engine.store)
         plan = plan_audit(opened, options)
         verdicts = [
             _with_feeding_checked(verdict, source, data, options)
@@ -122,7 +125,14 @@ def run_hardening(model: Any, data: Any, options: HardenOptions, out: Path | Non
                 name, chips, preset, recipe, options, options.seed, engine.store
             )
 
-        (base,) = open_classifiers(model, data, options, engine.store, train)
+        (base,) = open_models(model, data, options, engine.store, train)
+        command = record.command_line("harden", model, data, options, HardenOptions, out)
+        options = options.for_a(detector=base.detects)
+        if base.detector:
+            if out:
+                require_kept(out, inputs, (FOLDER,))
+            results = training_set(base, options, engine, command)._replace(inputs=inputs)
+            return HardenResult(results, 0, None, None, None)
         hard, done = hardened(base, options, engine.store)
         plan = plan_audit([base], options)
         (before,) = examine([base], plan, engine)
@@ -130,7 +140,6 @@ def run_hardening(model: Any, data: Any, options: HardenOptions, out: Path | Non
         require(not before.misfed, before.misfed)
         (after,) = examine([hard], plan, engine)
         value, files = exported(hard, sources[0], engine.store)
-        command = record.command_line("harden", model, data, options, HardenOptions, out)
         report, gate = hardening_report(before, after, plan.threats, done), judge([after], plan)
         files = _images([before, after], plan, data) | files
         both = result_of("harden", [before, after], plan, report, gate, command, files)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
-from fbua_jax.auditing.options import ACCESS, CLEAN
-from fbua_jax.auditing.tables import Cells, not_tested, plain
+from fbua_jax.auditing.options import CLEAN
+from fbua_jax.auditing.tables import Cells, not_tested, plain, shown_rungs
 from fbua_jax.auditing.verdict import Verdict
 from fbua_jax.core.threat import Threat
-from fbua_jax.evaluate.metrics import Rate, paired_difference
+from fbua_jax.evaluate.metrics import Rate
 from fbua_jax.report.blocks import Cell, Table, percent
 from fbua_jax.report.results import FAILED, MEAN, WORST_CASE, Row
 from fbua_jax.settings import show_eps
@@ -40,13 +40,14 @@ class Difference(NamedTuple):
 def differences(verdicts: Sequence[Verdict]) -> list[Difference]:
     found = []
     for reference, model in combinations(verdicts, 2):
-        clean = paired_difference(*[verdict.right(verdict.clean) for verdict in (model, reference)])
+        first, second = (verdict.right(verdict.clean) for verdict in (model, reference))
+        clean = model.difference(first, second, model.clean.split)
         found.append(Difference(model, reference, CLEAN, None, clean))
         for case in model.cases:
             other = reference.case(case.rung, case.threat)
-            if other and len(other.right) == len(case.right):
+            if other and other.split.size == case.split.size:
                 rate, failed = (
-                    paired_difference(case.right, other.right),
+                    model.difference(case.right, other.right, case.split),
                     case.failed or other.failed,
                 )
                 threat = None if case.rung == "natural" else case.threat
@@ -57,7 +58,7 @@ def differences(verdicts: Sequence[Verdict]) -> list[Difference]:
 def side_by_side(named: Mapping[str, Verdict], threats: Sequence[Threat], name: str) -> Table:
     verdicts = named.values()
     rows: list[Cells] = [[CLEAN, "", *[""] * len(named), *[plain(v.accuracy()) for v in verdicts]]]
-    for rung in ACCESS:
+    for rung in shown_rungs(verdicts):
         for threat in dict.fromkeys(c.threat for v in verdicts for c in v.cases if c.rung == rung):
             fooled: Cells = []
             right: Cells = []
@@ -72,7 +73,9 @@ def side_by_side(named: Mapping[str, Verdict], threats: Sequence[Threat], name: 
             rows.append([rung, show_eps(threat.eps) if threat in threats else "", *fooled, *right])
         if rows[-1][0] != rung:
             rows.append([rung, "", "not tested", *[""] * (2 * len(named) - 1)])
-    header = "rung", "budget", *[f"{what} {n}" for what in ("fooled", "accuracy") for n in named]
+    words = next(iter(verdicts)).words
+    columns = [f"{what} {n}" for what in (words.fooled, words.accuracy) for n in named]
+    header = "rung", "budget", *columns
     return Table(
         name, "The worst case on each rung, made afresh for each model, in %.", header, rows, 2
     )
@@ -90,8 +93,10 @@ def differences_table(named: Mapping[str, Verdict]) -> Table:
         ]
         for each in differences(list(named.values()))
     ]
+    words = next(iter(named.values())).words
     caption = (
-        "Differences in accuracy on the same chips, in points. An interval without 0 is clear."
+        f"Differences in {words.accuracy} on the same {words.image}s, in points. An interval "
+        "without 0 is clear."
     )
     return Table(
         "differences", caption, ("models", "rung", "budget", "difference", "95% interval"), rows, 3

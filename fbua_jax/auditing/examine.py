@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from fbua_jax.auditing.plan import Plan, scored_splits
+from fbua_jax.auditing.scene_verdict import SceneVerdict
 from fbua_jax.auditing.verdict import ACCURACY, CLEAR_GAP, Verdict
 from fbua_jax.errors import require
 from fbua_jax.evaluate import conditions
+from fbua_jax.jobs import detection
 from fbua_jax.jobs.engine import Engine
 from fbua_jax.jobs.models import LIKELY_CAUSES, OpenModel
 from fbua_jax.jobs.runner import run_jobs
@@ -27,11 +29,7 @@ def examine(models: Sequence[OpenModel], plan: Plan, engine: Engine) -> list[Ver
     clean = [Trial((model,), split) for model, split in zip(models, splits, strict=True)]
     engine.run(clean)
     for trial in clean:
-        require(
-            engine.rates(trial)[ACCURACY].value,
-            f"{trial.victim.name} gets no held-out chip right, so there is nothing to fool. "
-            + LIKELY_CAUSES,
-        )
+        _require_something_to_fool(trial, engine)
     transferred, verdicts = plan.transferred(engine.store), []
     samples = {
         rung: scored_splits(models, count, plan.options.seed)
@@ -39,14 +37,35 @@ def examine(models: Sequence[OpenModel], plan: Plan, engine: Engine) -> list[Ver
         if count < splits[0].size
     }
     for place, trial in enumerate(clean):
-        probes, untested = _probes(trial, engine), plan.untested(trial.victim)
+        probes, untested = (
+            {} if plan.detects else _probes(trial, engine),
+            plan.untested(trial.victim),
+        )
         trials = plan.trials(
             trial, {rung: each[place] for rung, each in samples.items()}, transferred
         )
         engine.run([*probes.values(), *[each for of_rung in trials.values() for each in of_rung]])
         whole = [rung for rung in plan.usual if rung not in untested]
-        verdicts.append(Verdict(engine, trial, probes, trials, whole, untested))
+        kind = SceneVerdict if plan.detects else Verdict
+        verdicts.append(kind(engine, trial, probes, trials, whole, untested))
     return verdicts
+
+
+def _require_something_to_fool(clean: Trial, engine: Engine) -> None:
+    model, rates = clean.victim, engine.rates(clean)
+    if model.detects:
+        require(
+            rates["recall", ""].value,
+            f"{model.name} finds no held-out ship with a score of {model.threshold:g} or more "
+            f"(--threshold), so there is nothing to fool. Its AP50 is {rates['ap50', ''].value:.1%}"
+            f". {model.feeding} {detection.LIKELY_CAUSES}",
+        )
+    else:
+        require(
+            rates[ACCURACY].value,
+            f"{model.name} gets no held-out chip right, so there is nothing to fool. "
+            + LIKELY_CAUSES,
+        )
 
 
 def with_resizing_tried(verdict: Verdict, resized: OpenModel) -> Verdict:

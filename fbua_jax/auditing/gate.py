@@ -51,9 +51,10 @@ def _is_judged(rung: Rung, plan: Plan) -> bool:
 
 def _broken_limits(verdict: Verdict, plan: Plan) -> Iterator[str]:
     name, limit, clean = verdict.model.title, plan.options.fail_above, verdict.accuracy().value
+    words = verdict.words
     if clean < (floor := _floor(CLEAN, plan) or 0):
         yield (
-            f"{name} gets {_apart(clean, floor)} of clean chips right, below the floor of "
+            f"{name} {words.gets_clean.format(_apart(clean, floor))}, below the floor of "
             f"{floor:.1%}."
         )
     limited = [case for case in verdict.worst if _limits_fooling(case.rung, plan)]
@@ -62,15 +63,15 @@ def _broken_limits(verdict: Verdict, plan: Plan) -> Iterator[str]:
     # Fooling means nothing for a model that guesses.
     if worst and limit is not None and fooled > limit and not verdict.is_near_chance:
         yield (
-            f"{_apart(fooled, limit)} are fooled, above the limit of {limit:.1%} "
+            f"{_apart(fooled, limit)} {words.are_fooled}, above the limit of {limit:.1%} "
             f"({name}, {worst.attack} {within(worst.threat)})."
         )
     for case in verdict.cases:
         if (lowest := _lowest(verdict, case)) < (floor := _floor(case.rung, plan) or 0):
             at = "on average" if case is verdict.natural else within(case.threat)
             yield (
-                f"{name} gets {_apart(lowest, floor)} right on the {case.rung} rung {at}, below "
-                f"the floor of {floor:.1%}."
+                f"{name} {words.gets.format(_apart(lowest, floor))} on the {case.rung} rung {at}, "
+                f"below the floor of {floor:.1%}."
             )
 
 
@@ -96,7 +97,11 @@ def _doubts(verdict: Verdict, plan: Plan) -> Iterator[str]:
     ):
         yield "--fail-above judges attacks, and none ran. Use --min-accuracy for these rungs."
     if verdict.is_near_chance:
-        yield "it is near chance on clean chips, or gets only one class right."
+        yield (
+            "it finds hardly any ship in clean scenes."
+            if plan.detects
+            else "it is near chance on clean chips, or gets only one class right."
+        )
     if verdict.misfed:
         yield "it does not seem to be fed as it was trained."
     for rung, reason in verdict.untested.items():
@@ -106,6 +111,8 @@ def _doubts(verdict: Verdict, plan: Plan) -> Iterator[str]:
         judged = [case for rung, case in verdict.at(threat).items() if _is_judged(rung, plan)]
         for case in judged:
             yield from (f"{trial.attack} failed {within(threat)}." for trial in case.failed)
+            if plan.detects and _limits_fooling(case.rung, plan) and not case.fooling.n:
+                yield f"it finds no ship in the {case.rung} rung's sample. Name the rung in --only."
             if verdict.left_to_square(case) > CLEAR_GAP:
                 yield f"Square fools clearly more than the gradient attacks {within(threat)}."
         whole = [case for case in judged if case.rung in verdict.whole]
@@ -123,12 +130,13 @@ def _passed(verdict: Verdict, plan: Plan) -> str:
     if limited:
         worst = max(_most_fooled(verdict, case) for case in limited)
         rungs = ", ".join(dict.fromkeys(case.rung for case in limited))
-        parts.append(f"at most {worst:.1%} are fooled on {rungs} (limit {options.fail_above:.1%})")
+        fooled = f"at most {worst:.1%} {verdict.words.are_fooled}"
+        parts.append(f"{fooled} on {rungs} (limit {options.fail_above:.1%})")
     lowest = {CLEAN: verdict.accuracy().value}
     for case in verdict.cases:
         lowest[case.rung] = min(lowest.get(case.rung, 1), _lowest(verdict, case))
     parts += [
-        f"{name} accuracy is {accuracy:.1%} (floor {floor:.1%})"
+        f"{name} {verdict.words.accuracy} is {accuracy:.1%} (floor {floor:.1%})"
         for name, accuracy in lowest.items()
         if (floor := _floor(name, plan)) is not None
     ]

@@ -8,6 +8,7 @@ from fbua_jax.auditing.options import HardenOptions
 from fbua_jax.core.types import Model
 from fbua_jax.errors import import_extra, require, require_known
 from fbua_jax.jobs import arguments
+from fbua_jax.jobs.engine import require_fit
 from fbua_jax.jobs.models import OpenModel
 from fbua_jax.jobs.outputs import model_files
 from fbua_jax.jobs.store import Store
@@ -24,10 +25,14 @@ _ONNX_RATE = 3e-4
 def hardened(base: OpenModel, options: HardenOptions, store: Store) -> tuple[OpenModel, str]:
     """Plan the training, and say what it is."""
     _require_trainable(base)
+    require(not base.detects, "A detector cannot be hardened yet.")
+    assert options.defence
     attack = _attack(options.defence)
     name, eps = attack.name if attack else options.defence, arguments.budgets(options.eps)[0]
     hardening = Hardening(name, eps, options.sigma, options.leave_out)
-    if not attack:
+    if attack:
+        require_fit(attack, base)
+    else:
         named_defence(hardening)  # refuses its settings before any training
     recipe = _recipe(base, hardening.defence, options)
     defence = "+".join(filter(None, [base.defence, hardening.defence]))

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from fbua_jax.auditing.scene_examples import scenes_plot
 from fbua_jax.auditing.tables import Cells, plain
 from fbua_jax.auditing.verdict import Verdict, WorstCase
 from fbua_jax.core.types import Batch
@@ -31,8 +32,8 @@ def natural_sentence(verdict: Verdict, case: WorstCase) -> str:
     means = kind_accuracies(verdict, case)
     worst = [f"{n} {means[n].value:.0%}" for n in sorted(means, key=means.__getitem__)[:_NAMED]]
     return (
-        f"Under {len(means)} radar corruptions at {len(SEVERITIES)} severities, its mean accuracy "
-        f"is {case.accuracy.value:.1%}. The lowest: {', '.join(worst)}."
+        f"Under {len(means)} radar corruptions at {len(SEVERITIES)} severities, its mean "
+        f"{verdict.words.accuracy} is {case.accuracy.value:.1%}. The lowest: {', '.join(worst)}."
     )
 
 
@@ -44,17 +45,22 @@ def natural_blocks(verdict: Verdict) -> list[Block]:
         name: figures.rate_curve(zip(SEVERITIES, map(verdict.accuracy, trials), strict=True))
         for name, trials in kinds.items()
     }
-    draw = partial(figures.curves, curves, "severity", "accuracy, %")
+    measure = verdict.words.accuracy
+    draw = partial(figures.curves, curves, "severity", f"{measure}, %")
+    caption = f"{measure[0].upper()}{measure[1:]} under each corruption, with 95% intervals."
+    return [Plot("corruptions", caption, draw), _table(verdict, case), _examples(verdict, case)]
+
+
+def _examples(verdict: Verdict, case: WorstCase) -> Plot:
+    kinds = _by_kind(case)
+    if verdict.model.detects:
+        means = kind_accuracies(verdict, case)
+        worst = {name: kinds[name][-1] for name in sorted(means, key=means.__getitem__)[:_NAMED]}
+        what = "The most harmful corruptions at their highest severity"
+        return scenes_plot(verdict, "corrupted_scenes", what, worst)
     chips = {name: _pictures(verdict, trials) for name, trials in kinds.items()}
-    return [
-        Plot("corruptions", "Accuracy under each corruption, with 95% intervals.", draw),
-        _table(verdict, case),
-        Plot(
-            "corrupted_chips",
-            "One chip, clean and at each severity, with the model's answers.",
-            partial(figures.pictures, chips),
-        ),
-    ]
+    caption = "One chip, clean and at each severity, with the model's answers."
+    return Plot("corrupted_chips", caption, partial(figures.pictures, chips))
 
 
 def _table(verdict: Verdict, case: WorstCase) -> Table:
@@ -72,8 +78,9 @@ def _table(verdict: Verdict, case: WorstCase) -> Table:
         for name, trials in _by_kind(case).items()
     ]
     caption = (
-        "Accuracy in % by severity, with the parameter in brackets. The images hold no phase, so "
-        "resolution, defocus and interference act on their power, as approximations."
+        f"By severity, the {verdict.words.accuracy} in %, with the parameter in brackets. The "
+        "images hold no phase, so resolution, defocus and interference act on their power, as "
+        "approximations."
     )
     header = "corruption", "parameter", *map(str, SEVERITIES), "mean"
     return Table("corruptions", caption, header, rows, 2)

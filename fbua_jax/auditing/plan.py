@@ -9,8 +9,10 @@ import numpy as np
 from fbua_jax import attacks
 from fbua_jax.attacks import Method
 from fbua_jax.attacks.query import check_queries
-from fbua_jax.auditing.options import ACCESS, ATTACKED, UNIVERSAL, AuditOptions, Rung
+from fbua_jax.auditing.options import ACCESS, ATTACKED, AuditOptions, Rung
+from fbua_jax.auditing.scene_attacks import AMOUNTS, scene_attack, scene_attacks
 from fbua_jax.core.threat import Threat
+from fbua_jax.data import Scenes
 from fbua_jax.errors import require
 from fbua_jax.evaluate.corruptions import CORRUPTIONS, SEVERITIES
 from fbua_jax.evaluate.metrics import balanced_sample
@@ -52,17 +54,23 @@ class Plan:
     usual: dict[Rung, list[Method]]  # the attacks of the rungs that run whole
     further: list[Method]  # of --attack
     files: dict[Method, float]  # with the least budget that each fits
+    detects: bool = False
 
     def untested(self, model: OpenModel) -> dict[Rung, str]:
         """The rungs that were asked for but cannot run on a model, and why."""
         reasons = {rung: unfit(ms[0], model) for rung, ms in self.usual.items() if ms}
+        if self.detects and "transfer" in self.usual and not self.files:
+            reasons["transfer"] = "no --perturbation"
         return {rung: reason for rung, reason in reasons.items() if reason}
 
     @property
     def samples(self) -> dict[Rung, int]:
         """The most chips that a rung scores, where that is fewer than the others do."""
-        options, most = self.options, _AMOUNTS[self.options.effort].samples
-        sampled = [rung for rung in self.usual if rung in most and rung not in options.by_name]
+        options, named = self.options, self.options.by_name
+        most = _AMOUNTS[options.effort].samples
+        if self.detects:
+            most, named = AMOUNTS[options.effort].samples, {*named, *map(rung_of, self.further)}
+        sampled = [rung for rung in self.usual if rung in most and rung not in named]
         return {rung: most[rung] for rung in sampled if most[rung] < (options.limit or np.inf)}
 
     def trials(
@@ -80,16 +88,19 @@ class Plan:
             return [replace(on, method=m, condition=m.condition) for m in usual.get(rung, ())]
 
         found["natural", NO_BUDGET] = of("natural")
+        in_cascade = [] if self.detects else of("per_image")
         for threat in self.threats:
-            trials = in_turn([replace(trial, threat=threat) for trial in of("per_image")])
+            trials = in_turn([replace(trial, threat=threat) for trial in in_cascade])
             made = transferred.get(threat, {}).items()
             trials += [replace(clean, method=m, threat=threat, seed=seed) for m, seed in made]
-            named = {m.name: m for rung in UNIVERSAL for m in usual.get(rung, ())}
-            in_cascade = usual.get("per_image", ())
-            named |= {m.name: m for m in self.further if m not in (*in_cascade, *named.values())}
+            taken = [trial.method for trial in in_cascade]
+            every = [*[m for rung in ATTACKED for m in usual.get(rung, ())], *self.further]
+            named = {method.name: method for method in every if method not in taken}
             fitting = [file for file, least in self.files.items() if least <= threat.eps]
             for method in (*named.values(), *fitting):
-                trials += series(clean.victims, clean.split, method, threat, self._seeds(method))
+                split = samples.get(rung_of(method)) if self.detects else None
+                seeds = self._seeds(method)
+                trials += series(clean.victims, split or clean.split, method, threat, seeds)
             for rung in ATTACKED:
                 found[rung, threat] = [trial for trial in trials if rung_of(trial.method) == rung]
         found |= {("certified", threat): of("certified") for threat in self.threats}
@@ -101,7 +112,7 @@ class Plan:
 
     def transferred(self, store: Store) -> dict[Threat, dict[Method, int]]:
         """Craft on simulated substitutes, once for all models. Gives each δ with its seed."""
-        if "transfer" not in self.usual:
+        if "transfer" not in self.usual or self.detects:
             return {}
         store, first = shared_store() or store, self.options.seed
         seeds = range(first, first + _AMOUNTS[self.options.effort].transferred)
@@ -120,8 +131,10 @@ class Plan:
 
 def rung_of(method: Method) -> Rung:
     """The rung of an attack, from what it needs."""
+    if method.needs == "scores":
+        return "query"
     if method.is_crafted:
-        return "query" if method.needs == "scores" else "white_box"
+        return "white_box"
     rungs: dict[str, Rung] = {"control": "controls", "file": "transfer", "per_image": "per_image"}
     return rungs[method.kind]
 
@@ -129,17 +142,20 @@ def rung_of(method: Method) -> Rung:
 def plan_audit(models: Sequence[OpenModel], options: AuditOptions) -> Plan:
     """Find the attacks and files that the options name, and refuse what cannot be done."""
     budgets = sorted(arguments.budgets(options.eps))
-    usual = _usual_attacks(options)
+    detects = models[0].detects
+    usual = scene_attacks(options) if detects else _usual_attacks(options)
     known = {method.name: method for methods in usual.values() for method in methods}
     further = []
     for method in map(attacks.find, dict.fromkeys(options.attack)):
         crafting = replace(PRESETS["cpu"].crafting_of(method.name), steps=options.steps)
         method = method if method.plugin else known.get(method.name, method)
-        further.append(replace(method, crafting=crafting) if method.kind == "universal" else method)
+        method = replace(method, crafting=crafting) if method.kind == "universal" else method
+        further.append(scene_attack(method, options) if detects else method)
     files: dict[Method, float] = {}
     for model in models:
-        model.labels_in(model.data.classes)  # refuses classes that it lacks
-        shapes = model.shape, model.network.shape if model.network else model.shape
+        if not detects:
+            model.labels_in(model.data.classes)  # refuses classes that it lacks
+        shapes = model.shape, (model.network or model.data.preprocessing).shape
         files = arguments.files(options.perturbation, budgets, options.norm, shapes)
         for method in further:
             require_fit(method, model)
@@ -151,7 +167,9 @@ def plan_audit(models: Sequence[OpenModel], options: AuditOptions) -> Plan:
             f"--min-accuracy sets a floor for {rung}, which --only leaves out.",
         )
     threats = [Threat(eps, options.norm) for eps in budgets]
-    return Plan(options, threats, {rung: usual[rung] for rung in options.rungs}, further, files)
+    # No substitute detector is trained, so that rung holds only the user's files.
+    rungs = [r for r in options.rungs if r != "transfer" or not detects or r in options.by_name]
+    return Plan(options, threats, {rung: usual[rung] for rung in rungs}, further, files, detects)
 
 
 def _usual_attacks(options: AuditOptions) -> dict[Rung, list[Method]]:
@@ -178,11 +196,26 @@ def scored_splits(models: Sequence[OpenModel], limit: int | None, seed: int) -> 
     ids = [test.load().ids for test in dict.fromkeys(tests)]
     if all(each == ids[0] for each in ids) and (limit or np.inf) >= len(ids[0]):
         return tests
-    shared = set(ids[0]).intersection(*ids)
-    rows = np.flatnonzero([name in shared for name in ids[0]])
-    rows = rows[balanced_sample(tests[0].load().labels[rows], limit or len(rows), seed)]
-    kept = {ids[0][row] for row in rows}
-    return [
-        test.holding(test.load().take(np.flatnonzero([name in kept for name in test.load().ids])))
-        for test in tests
-    ]
+    shared = _with_ids(tests[0], set(ids[0]).intersection(*ids))
+    kept = set(sample_of(shared, limit, seed).load().ids)
+    return [_with_ids(test, kept) for test in tests]
+
+
+def sample_of(split: Split, limit: int | None, seed: int) -> Split:
+    """Up to `limit` images at random: chips evenly by class, and scenes with at least one ship."""
+    images = split.load()
+    if (limit or np.inf) >= len(images):
+        return split
+    assert limit
+    if not isinstance(images, Scenes):
+        return split.holding(images.take(balanced_sample(images.labels, limit, seed)))
+    order = np.random.default_rng(seed).permutation(len(images))
+    first = next((row for row in order if len(images.items[row].boxes)), order[0])
+    return split.holding(
+        images.take(np.sort([first, *order[order != first]][:limit])), part=split.part
+    )
+
+
+def _with_ids(split: Split, ids: set[str]) -> Split:
+    images = split.load()
+    return split.holding(images.take(np.flatnonzero([name in ids for name in images.ids])))

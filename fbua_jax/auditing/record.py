@@ -11,11 +11,12 @@ from fbua_jax.auditing.comparison import differences
 from fbua_jax.auditing.gate import Gate
 from fbua_jax.auditing.natural import kind_accuracies
 from fbua_jax.auditing.options import AuditOptions, HardenOptions
+from fbua_jax.auditing.scene_verdict import AP, FALSE_ALARMS
 from fbua_jax.auditing.verdict import Verdict, WorstCase
-from fbua_jax.evaluate.metrics import Rate
+from fbua_jax.evaluate.metrics import Rate, Rates
 from fbua_jax.jobs.datasets import is_named
 from fbua_jax.jobs.opening import each_source
-from fbua_jax.jobs.options import ChipOptions
+from fbua_jax.jobs.options import AnyOptions, ChipOptions
 from fbua_jax.jobs.store import environment
 from fbua_jax.report.results import MEAN, WORST_CASE
 from fbua_jax.settings import show_eps
@@ -69,6 +70,10 @@ def _model(verdict: Verdict) -> dict[str, Any]:
             entry |= certificate_settings(verdict, case)
         else:
             entry |= _figures(case) | {"failed": [trial.attack for trial in case.failed]}
+        if model.detects:
+            entry["lowest_accuracy"] = _rate(
+                min(case.accuracy, *map(verdict.accuracy, case.trials))
+            )
         rungs.setdefault(case.rung, {})[show_eps(case.threat.eps)] = entry
     return {
         "name": model.name,
@@ -79,18 +84,31 @@ def _model(verdict: Verdict) -> dict[str, Any]:
         "data": {
             "name": model.data.name,
             "hash": verdict.chips.digest,
-            "chips": len(verdict.chips),
+            f"{verdict.words.image}s": len(verdict.chips),
         },
         "preprocessing": model.preprocessing,
         "feeding": model.feeding,
         "clean": _rate(verdict.accuracy()),
+        **(_of_a_detector(verdict) if model.detects else {}),
         "rungs": rungs,
         "not_tested": dict(verdict.untested),
     }
 
 
 def _figures(case: WorstCase) -> dict[str, Any]:
-    return {"fooling": _rate(case.fooling), "accuracy": _rate(case.accuracy)}
+    return {"fooling": _rate(case.fooling), "accuracy": _rate(case.accuracy)} | _more(case.rates)
+
+
+def _of_a_detector(verdict: Verdict) -> dict[str, Any]:
+    rates = _more(verdict.rates(verdict.clean))
+    return {f"clean_{name}": x for name, x in rates.items()} | {
+        "threshold": verdict.model.threshold
+    }
+
+
+def _more(rates: Rates) -> dict[str, Any]:
+    """A detector's AP50:95 and false alarms."""
+    return {key[0]: _rate(rates[key]) for key in (AP, FALSE_ALARMS) if key in rates}
 
 
 def _rate(rate: Rate) -> dict[str, float]:
@@ -132,7 +150,7 @@ def next_step(
     model = verdicts[0].model
     if verdicts[0].accuracy().value < 0.5:
         look = shlex.join(["fbua", "data", str(data), "--sheet", "sheet.png"])
-        return [f"Next, check how the chips are read: {look}"]
+        return [f"Next, check how the {verdicts[0].words.image}s are read: {look}"]
     if options.only:
         return ["Next, run the same command without --only, for the rungs that were not tested."]
     if model.defence or model.no_gradient:
@@ -140,6 +158,7 @@ def next_step(
     out = Path("runs/hardened")
     while out.exists():
         out = out.with_name(f"{out.name}-again")
-    kept = {field.name: getattr(options, field.name) for field in fields(ChipOptions)}
-    again = HardenOptions(**kept, eps=options.eps, store=options.store)
+    kept = {field.name: getattr(options, field.name) for field in fields(AnyOptions)}
+    eps = () if options.eps == AuditOptions.eps else options.eps
+    again = HardenOptions(**kept, eps=eps, store=options.store)
     return [f"Next, harden it: {command_line('harden', source, data, again, HardenOptions, out)}"]

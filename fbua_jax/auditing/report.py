@@ -8,6 +8,8 @@ from fbua_jax.auditing import comparison, sentences, tables
 from fbua_jax.auditing.certified import certified_blocks
 from fbua_jax.auditing.examples import worst_examples
 from fbua_jax.auditing.natural import natural_blocks
+from fbua_jax.auditing.scene_examples import worst_scenes
+from fbua_jax.auditing.scene_report import scene_findings, scene_warnings, sizes_table
 from fbua_jax.auditing.verdict import Verdict
 from fbua_jax.core.threat import Threat
 from fbua_jax.jobs.arguments import file_name
@@ -21,28 +23,39 @@ _PROVING_RUNGS = {"corruptions": "natural", "per_image": "per_image", "smoothing
 def audit_report(verdicts: Sequence[Verdict], threats: Sequence[Threat]) -> Report:
     if verdicts[1:]:
         named = {verdict.model.name: verdict for verdict in verdicts}
-        lines = [line for verdict in verdicts for line in sentences.findings(verdict, threats[-1])]
+        lines = [line for verdict in verdicts for line in _findings(verdict, threats[-1])]
         return _of_several(f"Audit of {', '.join(named)}", lines, named, threats, "models")
     (verdict,) = verdicts
     return Report(
         f"Audit of {verdict.model.name}",
-        sentences.findings(verdict, threats[-1]),
-        sentences.warnings(verdict),
+        _findings(verdict, threats[-1]),
+        _warnings(verdict),
         [tables.rungs_table(verdict, threats)],
         [Section("details", "Details", _details(verdict, threats))],
         _notes(verdicts),
     )
 
 
+def _findings(verdict: Verdict, threat: Threat) -> list[str]:
+    return (scene_findings if verdict.model.detects else sentences.findings)(verdict, threat)
+
+
+def _warnings(verdict: Verdict) -> list[str]:
+    """Whatever should keep a reader from trusting a figure."""
+    of_model = scene_warnings if verdict.model.detects else sentences.classifier_warnings
+    return [*of_model(verdict), *sentences.attack_warnings(verdict)]
+
+
 def hardening_report(
     before: Verdict, after: Verdict, threats: Sequence[Threat], done: str
 ) -> Report:
     """`done` says how the model was trained."""
-    old, new = before.accuracy(), after.accuracy()
+    old, new, words = before.accuracy(), after.accuracy(), before.words
     lines = [
         done,
-        f"Clean accuracy on {old.n:,} held-out chips of {before.model.data.name} went from "
-        f"{old.value:.1%} to {new.value:.1%} ({100 * (new.value - old.value):+z.1f} points).",
+        f"Clean {words.accuracy} on {old.n:,} held-out {words.image}s of {before.model.data.name} "
+        f"went from {old.value:.1%} to {new.value:.1%} "
+        f"({100 * (new.value - old.value):+z.1f} points).",
         before.model.feeding,
         sentences.sampled(after),
         *_other_gains(before, after),
@@ -52,7 +65,7 @@ def hardening_report(
     named, title = {"before": before, "after": after}, f"Hardening of {before.model.name}"
     report = _of_several(title, lines, named, threats, "before_and_after")
     defence = after.model.defence.rpartition("+")[2]
-    proof = _PROVING_RUNGS.get(defence, "white_box")
+    proof = "per_image" if after.model.detects else _PROVING_RUNGS.get(defence, "white_box")
     unproven = (
         f"The {proof} rung was not tested, and it is the test of this defence: add it to --only."
     )
@@ -60,7 +73,10 @@ def hardening_report(
 
 
 def _other_gains(before: Verdict, after: Verdict) -> list[str]:
-    names = {"natural": "Mean accuracy under corruption", "certified": "Certified accuracy"}
+    names = {
+        "natural": f"Mean {after.words.accuracy} under corruption",
+        "certified": "Certified accuracy",
+    }
     return [
         f"{names[new.rung]}{f' within {show_eps(new.threat.eps)}' * (new.rung == 'certified')} "
         f"went from {old.accuracy.value:.1%} to {new.accuracy.value:.1%}."
@@ -75,14 +91,16 @@ def _gains(before: Verdict, after: Verdict, threat: Threat) -> list[str]:
             before.universal(threat),
             after.universal(threat),
         ),
-        "A change for each chip": [
+        f"A change for each {after.words.image}": [
             verdict.at(threat).get("per_image") for verdict in (before, after)
         ],
     }
+    did, does = ("hid", "hides") if after.model.detects else ("fooled", "fools")
+    ships = " of the found ships" * after.model.detects
     return [
-        f"{what} {sentences.within(threat)} fooled {old.fooling.value:.1%} before, and fools "
-        f"{new.fooling.value:.1%} now ({new.attack}), which leaves an accuracy of "
-        f"{new.accuracy.value:.1%}. A stronger one may exist."
+        f"{what} {sentences.within(threat)} {did} {old.fooling.value:.1%}{ships} before, and "
+        f"{does} {new.fooling.value:.1%} now ({new.attack}), which leaves an "
+        f"{after.words.accuracy} of {new.accuracy.value:.1%}. A stronger one may exist."
         for what, (old, new) in pairs.items()
         if old and new
     ]
@@ -99,7 +117,7 @@ def _of_several(
     for name, verdict in named.items():
         stem = file_name(name)
         blocks = (
-            *sentences.findings(verdict, threats[-1]),
+            *_findings(verdict, threats[-1]),
             tables.rungs_table(verdict, threats),
             *_details(verdict, threats),
         )
@@ -108,7 +126,7 @@ def _of_several(
     return Report(
         title,
         lines,
-        [line for verdict in named.values() for line in sentences.warnings(verdict)],
+        [line for verdict in named.values() for line in _warnings(verdict)],
         [comparison.side_by_side(named, threats, table), comparison.differences_table(named)],
         sections,
         _notes(list(named.values())),
@@ -118,17 +136,14 @@ def _of_several(
 def _details(verdict: Verdict, threats: Sequence[Threat]) -> list[Block]:
     cases = list(verdict.at(threats[-1]).values())
     others = [*natural_blocks(verdict), *certified_blocks(verdict)]
+    detects = verdict.model.detects
+    by_kind = (sizes_table if detects else tables.classes_table)(verdict, cases)
     if not cases:
-        return [*others, tables.classes_table(verdict, cases)]
-    at = f"Examples and classes are at {show_eps(threats[-1].eps)}."
+        return [*others, by_kind]
+    at = f"Examples and {'sizes' if detects else 'classes'} are at {show_eps(threats[-1].eps)}."
     by_budget: list[Block] = [_curves(verdict), at] if threats[1:] else []
-    return [
-        *by_budget,
-        worst_examples(verdict, cases),
-        *others,
-        tables.classes_table(verdict, cases),
-        tables.attacks_table(verdict, threats),
-    ]
+    examples = worst_scenes(verdict, cases) if detects else [worst_examples(verdict, cases)]
+    return [*by_budget, *examples, *others, by_kind, tables.attacks_table(verdict, threats)]
 
 
 def _curves(verdict: Verdict) -> Plot:
@@ -138,7 +153,9 @@ def _curves(verdict: Verdict) -> Plot:
         )
         for rung in dict.fromkeys(case.rung for case in verdict.worst)
     }
-    draw = partial(figures.curves, curves, "budget, in grey levels of 255", "fooled, %")
+    draw = partial(
+        figures.curves, curves, "budget, in grey levels of 255", f"{verdict.words.fooled}, %"
+    )
     return Plot("budgets", "Each rung's worst case by budget, with 95% intervals.", draw)
 
 
@@ -148,7 +165,7 @@ def _notes(verdicts: Sequence[Verdict]) -> list[str]:
         model = verdict.model
         notes += [*model.data.notes, *model.notes]
         made = [t.method.delta for case in verdict.worst for t in case.trials if t.made_on]
-        if made and made[0] is not None and made[0].shape != model.shape:
+        if made and made[0] is not None and made[0].shape != model.shape and not model.detects:
             notes.append(
                 "The transfer rung's perturbations are made on grey, simulated vehicles of 88 px, "
                 f"and fitted to the chips of {model.name}. Closer substitutes may fool more."

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from fbua_jax.auditing.examples import image_files
 from fbua_jax.auditing.gate import STATUS, Gate
 from fbua_jax.auditing.plan import Plan
 from fbua_jax.auditing.rows import verdict_rows
+from fbua_jax.auditing.scene_examples import scene_files
 from fbua_jax.auditing.verdict import Verdict
 from fbua_jax.jobs import predictions
 from fbua_jax.jobs.arguments import file_name
@@ -66,11 +67,14 @@ class AuditResult:
 
 @dataclass(frozen=True, repr=False)
 class HardenResult(AuditResult):
-    """A hardened model, and its audits before and after. `save` writes the model too."""
+    """A hardened model, and its audits before and after. `save` writes the model too.
+
+    For a detector from elsewhere all three are None, and `save` writes an attacked training set.
+    """
 
     model: Any  # of the kind that was given: a `Model`, a PyTorch module, or an ONNX file's bytes
-    before: AuditResult
-    after: AuditResult
+    before: AuditResult | None
+    after: AuditResult | None
 
 
 def result_of(
@@ -89,7 +93,7 @@ def result_of(
     engine = verdicts[0].engine
     trials = [trial for verdict in verdicts for case in verdict.worst for trial in case.trials]
     files = {
-        predictions.FILE: _predictions(verdicts),
+        predictions.FILE: predictions.of_scenes(engine) if plan.detects else _predictions(verdicts),
         **as_files([job for trial in trials for job in engine.crafting(trial)], engine.store),
         **files,
         record.FILE: json.dumps(summary, indent=2, ensure_ascii=False) + "\n",
@@ -100,13 +104,14 @@ def result_of(
 
 def saved_images(verdicts: Sequence[Verdict], plan: Plan, as_arrays: bool) -> dict[str, bytes]:
     """The files of `--save-images`."""
+    files_of: Any = scene_files if plan.detects else partial(image_files, as_arrays=as_arrays)
     names = [verdict.model.name for verdict in verdicts]
     names = names if len(set(names)) == len(names) else [v.model.title for v in verdicts]
     return {
         f"images/{file_name(name).strip('-')}/{case.rung}/{path}": content
         for name, verdict in zip(names, verdicts, strict=True)
         for case in filter(None, [verdict.worst_corruption, *verdict.at(plan.threats[-1]).values()])
-        for path, content in image_files(verdict, case, as_arrays).items()
+        for path, content in files_of(verdict, case).items()
     }
 
 

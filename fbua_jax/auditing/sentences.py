@@ -46,9 +46,10 @@ def findings(verdict: Verdict, threat: Threat) -> list[str]:
 def sampled(verdict: Verdict) -> str:
     """Name the rungs that scored only some of the chips."""
     sizes = {c.rung: c.split.size for c in verdict.cases if c.split is not verdict.clean.split}
+    how = "at random" if verdict.model.detects else "evenly by class"
     return bool(sizes) * (
-        f"Sampled, evenly by class: {', '.join(f'{rung} {n:,}' for rung, n in sizes.items())} of "
-        f"the {len(verdict.chips):,} chips. --only {' '.join(sizes)} scores them all."
+        f"Sampled, {how}: {', '.join(f'{rung} {n:,}' for rung, n in sizes.items())} of the "
+        f"{len(verdict.chips):,} {verdict.words.image}s. --only {' '.join(sizes)} scores them all."
     )
 
 
@@ -108,8 +109,8 @@ def _gives_probabilities(verdict: Verdict) -> bool:
     return bool((scores >= 0).all() and np.allclose(scores.sum(1), 1, atol=1e-3))
 
 
-def warnings(verdict: Verdict) -> list[str]:
-    """Whatever should keep a reader from trusting a figure."""
+def classifier_warnings(verdict: Verdict) -> list[str]:
+    """Whatever should keep a reader from trusting a classifier's figures."""
     model, clean, name = verdict.model, verdict.accuracy(), verdict.model.title
     lines = [verdict.misfed, model.random_warning]
     rates = verdict.engine.rates(verdict.clean).items()
@@ -135,13 +136,19 @@ def warnings(verdict: Verdict) -> list[str]:
             f"{name} gets {turned.value:.1%} of transposed chips right, and {clean.value:.1%} as "
             "they are: check the orientation that it was trained on."
         )
-    lines += [
-        f"The {rung} rung was not tested on {name} ({why})."
-        for rung, why in verdict.untested.items()
-    ]
     lines += [out_of_reach(verdict, case) for case in verdict.certified]
     if any(case.rung == "per_image" for case in verdict.worst) and _gives_probabilities(verdict):
         lines.append(f"{name} gives probabilities, on which attacks are weaker. Return its logits.")
+    return list(filter(None, lines))
+
+
+def attack_warnings(verdict: Verdict) -> list[str]:
+    """The attacks that did not run, failed or fell short."""
+    name = verdict.model.title
+    lines = [
+        f"The {rung} rung was not tested on {name} ({why})."
+        for rung, why in verdict.untested.items()
+    ]
     for case in verdict.worst:
         for trial in case.trials:
             made = [verdict.engine.perturbation(job).meta for job in verdict.engine.crafting(trial)]

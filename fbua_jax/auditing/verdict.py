@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from fbua_jax.auditing.options import ATTACKED, UNIVERSAL, Rung
+from fbua_jax.auditing.options import ACCESS, ATTACKED, UNIVERSAL, Rung
 from fbua_jax.core.threat import Threat
 from fbua_jax.data import Chips
-from fbua_jax.evaluate.metrics import Rate, Rates, mean_rate
+from fbua_jax.evaluate.metrics import Rate, Rates, mean_rate, paired_difference
 from fbua_jax.jobs.classification import chip_rates
 from fbua_jax.jobs.datasets import Split
 from fbua_jax.jobs.engine import Engine
@@ -19,6 +20,17 @@ from fbua_jax.jobs.trials import Trial
 ACCURACY, FOOLING = ("accuracy", ""), ("fooling", "")
 NO_RATE = Rate(0, 0, 1, 0)  # the fooling of a sample with no chip right
 CLEAR_GAP = 0.03  # on top of the intervals, before two rates count as different
+
+
+class Words(NamedTuple):
+    """How a report speaks of a kind of model."""
+
+    image: str = "chip"
+    accuracy: str = "accuracy"
+    fooled: str = "fooled"
+    are_fooled: str = "are fooled"
+    gets_clean: str = "gets {} of clean chips right"
+    gets: str = "gets {} right"
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +47,10 @@ class WorstCase:
     trials: Sequence[Trial]
     used: Sequence[Trial]  # those that the figures come from
     failed: Sequence[Trial]  # those that had nothing to follow
-    right: np.ndarray  # by chip of `split`
+    right: np.ndarray  # by chip of `split`; for a detector, see `SceneVerdict.right`
     rates: Rates
     attack: str  # in words
+    chosen: np.ndarray | None = None  # for each scene, a position in `used`
 
     @property
     def split(self) -> Split:
@@ -62,6 +75,8 @@ class Verdict:
     whole: Sequence[Rung]  # the rungs that ran with all their usual attacks
     untested: Mapping[Rung, str]  # those that were asked for, with why they could not run
     misfed: str = ""  # a sign that the model is not fed as it was trained
+    words: ClassVar[Words] = Words()
+    access: ClassVar[dict[Rung, str]] = ACCESS
 
     @property
     def model(self) -> OpenModel:
@@ -89,12 +104,19 @@ class Verdict:
         label = self.array(trial, "predictions", split)[row]
         return self.chips.classes[label] if label >= 0 else "other"
 
+    def rates(self, trial: Trial) -> Rates:
+        return self.engine.rates(trial)
+
+    def difference(self, first: np.ndarray, second: np.ndarray, split: Split) -> Rate:
+        """In accuracy, between two results of `right` on that split."""
+        return paired_difference(first, second)
+
     def accuracy(self, trial: Trial | None = None) -> Rate:
         """Under a trial, or on clean chips."""
-        return self.engine.rates(trial or self.clean)[ACCURACY]
+        return self.rates(trial or self.clean)[ACCURACY]
 
     def fooling(self, trial: Trial) -> Rate:
-        return self.engine.rates(trial).get(FOOLING, NO_RATE)
+        return self.rates(trial).get(FOOLING, NO_RATE)
 
     @cached_property
     def _by_rung(self) -> list[WorstCase]:
@@ -115,12 +137,16 @@ class Verdict:
         """The natural rung's headline: the mean over its corruptions and severities."""
         if not (case := self.worst_corruption):
             return None
+        each = list(map(self.rates, case.trials))
         rates = {
-            key: mean_rate(self.engine.rates(trial).get(key) for trial in case.trials) or rate
+            key: self._mean(key, [of_trial.get(key) for of_trial in each]) or rate
             for key, rate in case.rates.items()
         }
         right = np.mean([self.right(trial) for trial in case.trials], 0)
         return replace(case, right=right, rates=rates, attack="mean of the corruptions")
+
+    def _mean(self, key: tuple[str, str], rates: Sequence[Rate | None]) -> Rate | None:
+        return mean_rate(rates)
 
     @property
     def certified(self) -> list[WorstCase]:

@@ -109,29 +109,31 @@ class Craft(OnHosts, ChipOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class Audit(AuditOptions):
-    """Find how easily your own classifiers are fooled, and what access that takes."""
+    """Find how easily your classifiers or detectors are fooled, and what access that takes."""
 
     model: tuple[str, ...]
-    """One or more: the folder of a saved classifier, an ONNX file, or package.module:name for a
-    function that returns a PyTorch module or that scores NumPy images."""
+    """One or more: the folder of a saved model, an ONNX file, or package.module:name for a function
+    that returns a PyTorch module, or that gives the scores or boxes of NumPy images."""
     data: str
-    """A folder of chips, an .npz file, sim, sim:N, tfds:NAME, or package.module:name."""
+    """A folder of chips or of labelled scenes, an .npz file, sim, sim:N, tfds:NAME, or
+    package.module:name."""
     out: Path
     """The folder for report.html, results.csv, summary.json and the perturbations found."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Harden(HardenOptions):
-    """Train a classifier to withstand perturbations, and audit it before and after."""
+    """Train a model to withstand perturbations, and audit it before and after. For a detector from
+    elsewhere, write an attacked training set."""
 
     model: str
-    """An architecture to train first, the folder of a saved classifier, an ONNX file, or
+    """A classifier's architecture to train first, the folder of a saved model, an ONNX file, or
     package.module:build for a function that returns a PyTorch module."""
     data: str
-    """A folder of chips, an .npz file, sim, sim:N, tfds:NAME, or package.module:name."""
+    """A folder of chips or of labelled scenes, an .npz file, sim, sim:N, tfds:NAME, or
+    package.module:name."""
     out: Path
     """The folder for the hardened model, report.html, results.csv and summary.json."""
-    norm: Suppress[Norm] = "linf"
 
 
 @dataclass(frozen=True, kw_only=True)

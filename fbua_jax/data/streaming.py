@@ -49,6 +49,14 @@ class Spill:
             return np.memmap(file, np.float32, "r").reshape(-1, *self._shape)
 
 
+def mapped_bytes(arrays: Iterable[NDArray]) -> NDArray[np.uint8]:
+    """The content of the arrays, one after another, as a memory map of a nameless file."""
+    with tempfile.TemporaryFile(dir=_temporary_folder()) as file:
+        for each in arrays:
+            each.tofile(file)
+        return np.memmap(file, np.uint8, "r")
+
+
 class _Spool:
     """A nameless file of equally shaped images, each in 8 bits where that loses nothing."""
 

@@ -20,7 +20,7 @@ from fbua_jax.data import Scenes
 from fbua_jax.data.pixels import as_float, white_of
 from fbua_jax.data.tiles import tiled, tiles_of, window
 from fbua_jax.errors import require
-from fbua_jax.evaluate import loop
+from fbua_jax.evaluate import classify, loop
 from fbua_jax.evaluate.loop import ByRow, Change, runner
 from fbua_jax.evaluate.merging import merged
 
@@ -176,5 +176,26 @@ def _at_rms(attack: ByRow, eps: float, model: Model, batch: Batch) -> Images:
 
 
 def adding(delta: np.ndarray) -> Change:
-    """Add the top left of one δ to every scene, as it is."""
-    return lambda b: np.clip(b.images + delta[None, : b.images.shape[1], : b.images.shape[2]], 0, 1)
+    """Add the top left of one δ to every scene. It is repeated where the canvas is larger."""
+
+    def change(batch: Batch) -> np.ndarray:
+        _, height, width, _ = batch.images.shape
+        repeated = delta[np.arange(height) % len(delta)][:, np.arange(width) % delta.shape[1]]
+        return np.clip(batch.images + repeated[None], 0, 1)
+
+    return change
+
+
+def corrupting(name: str, severity: int, seed: int) -> Change:
+    """Corrupt each scene. It is mirrored to fill its canvas, whose black would dim and blur it."""
+    corrupt = classify.corrupting(name, severity, seed)
+
+    def change(batch: Batch) -> np.ndarray:
+        _, rows, columns, _ = batch.images.shape
+        filled = [
+            np.pad(image[:h, :w], ((0, rows - h), (0, columns - w), (0, 0)), "symmetric")
+            for image, (h, w) in zip(batch.images, batch.extent, strict=True)
+        ]
+        return corrupt(Batch(np.stack(filled), None, ids=batch.ids))
+
+    return change

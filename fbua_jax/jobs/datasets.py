@@ -58,6 +58,8 @@ class Data:
     notes: tuple[str, ...] = ()
     as_given: bool = False  # arrays that are neither cropped nor resized
     layout: Layout | None = None  # of scenes
+    validation: Split | None = None  # scenes that are neither trained nor scored on
+    audited: bool = False  # scenes of an audit, of which a per-image attack keeps its changes
 
     @property
     def train(self) -> Split:
@@ -178,6 +180,7 @@ def open_scenes(source: Any, preset: ShipPreset, options: SceneOptions, fit: boo
         )
     training, test, notes = _train_and_test(dataset, options.validation, hold_out_scenes)
     require(len(test.boxes), f"The held-out images of '{dataset.name}' hold no boxes to score.")
+    spare = dataset.splits.get("val")
     trained_on = {scene.content for scene in training.items} if training else set()
     seen = tuple(row for row, scene in enumerate(test.items) if scene.content in trained_on)
     return Data(
@@ -189,6 +192,9 @@ def open_scenes(source: Any, preset: ShipPreset, options: SceneOptions, fit: boo
         world is not None,
         notes,
         layout=dataset.layout,
+        validation=in_memory(dataset.name, spare)
+        if spare and spare is not test and not fit
+        else None,
     )
 
 

@@ -38,6 +38,8 @@ def unfit(method: Method, model: OpenModel) -> str:
     """Why an attack cannot be made against a model; empty if it can."""
     if model.detects and not method.detectors:
         return "it attacks only classifiers"
+    if not (model.detects or method.classifiers):
+        return "it attacks only detectors"
     if method.needs in ("model", "gradients") and model.no_gradient:
         return f"no gradients: {model.no_gradient}"
     return "no training images" if method.is_crafted and not model.data.training else ""
@@ -131,11 +133,14 @@ class Engine:
         return task_of(trial).rates(trial, *arrays)
 
     def _threat(self, trial: Trial) -> Threat:
-        return task_of(trial).attack_threat(trial.threat or Threat(0))
+        """That with which its attack is built. One that is only for detectors knows every norm."""
+        threat = trial.threat or Threat(0)
+        return task_of(trial).attack_threat(threat) if trial.method.classifiers else threat
 
     def _attacking(self, trial: Trial, method: Method) -> Change:
         attack, threat = method.built(self._threat(trial)), trial.threat or Threat(0)
-        return task_of(trial).attacking(attack, trial.target.model, threat, trial.seed or 0)
+        model = trial.target.attacked_by(method)
+        return task_of(trial).attacking(attack, model, threat, trial.seed or 0)
 
     def _score(self, trial: Trial, progress: Progress) -> Arrays:
         if trial.method.kind == "certificate":
@@ -176,6 +181,8 @@ class Engine:
             "data": [split.digest, split.seen, not split.part],
             "shapes": [victim.shape for victim in trial.victims],
         }
+        if trial.victim.data.audited:
+            settings["thresholds"] = [victim.threshold for victim in trial.victims]
         earlier = [self.job(trial.after)] if trial.after else []
         models = [model.job for model in (*trial.victims, trial.target)]
         passes = {net: n for v in trial.victims for net, n in v.passes(split.size).items()}

@@ -109,7 +109,7 @@ def open_models(
     data = scene_data.resolved(data)
     on_sea = simulated_world(data) is not None and any(map(_is_our_detector, each_source(sources)))
     if on_sea or scene_data.is_scenes(data):
-        return open_detectors(sources, data, options, train)
+        return open_detectors(sources, data, options)
     require(
         options.tile is options.threshold is options.unlabelled is None,
         "--tile, --threshold and --unlabelled apply to detectors, but the data holds no boxes.",
@@ -117,9 +117,7 @@ def open_models(
     return open_classifiers(sources, data, options, store, train)
 
 
-def open_detectors(
-    sources: Any, data: Any, options: AnyOptions, train: Train | None = None
-) -> list[OpenModel]:
+def open_detectors(sources: Any, data: Any, options: AnyOptions) -> list[OpenModel]:
     """Open a detector, or a list or dictionary of them, each with the scenes as it wants them."""
     require(each_source(sources), "There is no model to open.")
     require(
@@ -140,7 +138,7 @@ def open_detectors(
 
     def opened(source: Any) -> OpenModel:
         model = open_model(
-            source, lambda stated, _: scenes((stated or options).scale), options, train, True
+            source, lambda stated, _: scenes((stated or options).scale), options, None, True
         )
         model.data.test.load().relabelled(model.classes)  # refuses classes that it lacks
         side = model.detector.side if model.detector else max(sides(model.enlarged or 0))

@@ -86,6 +86,7 @@ def for_detector(data: Data, side: int, tile: int | None, resizes: bool) -> Data
         training=data.training and of_split(data.training),
         test=test,
         notes=data.notes + (note,) * bool(large),
+        audited=True,
     )
 
 
