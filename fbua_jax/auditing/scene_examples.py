@@ -43,14 +43,13 @@ def scene_files(verdict: Verdict, case: WorstCase) -> dict[str, bytes]:
 
 
 def _boxed(verdict: Verdict, trial: Trial, name: str) -> figures.Boxed:
-    """One scene under a trial. Of a large one, the tile with its first ship."""
+    """One scene under a trial. Of a large one, the tile with most ships."""
     scenes = trial.split.load()
     row = scenes.ids.index(name)
     scene = scenes.items[row]
     tiles = tiles_of(scene.image.shape, scene.tile)
-    tile, part = next(
-        (tile, part) for tile, part in zip(tiles, cut(scene, tiles), strict=True) if len(part.boxes)
-    )
+    pairs = zip(tiles, cut(scene, tiles), strict=True)
+    tile, part = max(pairs, key=lambda pair: len(pair[1].boxes))
     shown: Scene = scene if trial.method.kind == "per_image" else part
     (after,) = _changed(verdict, trial, replace(scenes, items=(shown,))).items
     pixels = after.image[window(tile.region)] if shown is scene else after.image

@@ -25,6 +25,7 @@ from fbua_jax.simulate.sea import sea_scene
 
 _SIMULATED_SIDE = 128
 _SIMULATED_CHIPS = 2160
+_FEW_SCENES = 10  # with no split, fewer are audited whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,6 +179,8 @@ def open_scenes(source: Any, preset: ShipPreset, options: SceneOptions, fit: boo
             unlabelled=options.unlabelled,
             levels=not fit,
         )
+    if not fit and len(dataset.splits.get("all", ())) in range(1, _FEW_SCENES):
+        dataset = replace(dataset, splits={"test": dataset.splits["all"]})
     training, test, notes = _train_and_test(dataset, options.validation, hold_out_scenes)
     require(len(test.boxes), f"The held-out images of '{dataset.name}' hold no boxes to score.")
     spare = dataset.splits.get("val")

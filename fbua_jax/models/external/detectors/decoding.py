@@ -66,7 +66,9 @@ def _are_corners(rows: np.ndarray) -> bool:
 
 def is_suppressed(output: np.ndarray) -> bool:
     """Whether this is [n, rows, 6] of corners, score and class, and not YOLOv5's for one class."""
-    return output.ndim == 3 and output.shape[2] == 6 and (not output.size or _are_corners(output))
+    if output.ndim != 3 or output.shape[2] != 6:
+        return False
+    return not output.size or (_are_corners(output) and not (output[..., 5] % 1).any())
 
 
 def suppressed(rows: np.ndarray, above: float) -> np.ndarray:

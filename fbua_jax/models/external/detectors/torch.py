@@ -33,7 +33,8 @@ from fbua_jax.models.external.torch_module import (
 from fbua_jax.settings import sides
 
 _CANDIDATES = 1024  # of a picture, the best, which attacks see
-_BATCH_PIXELS = 8 * 320**2
+_BATCH_PIXELS = 4 * 320**2
+_WRAPPERS = {"AutoBackend", "AutoShape", "DetectMultiBackend"}
 # With these, a torchvision detector returns all its candidates, and their scores have gradients.
 _UNSUPPRESSED = {"score_thresh": 0.0, "nms_thresh": 1.0, "detections_per_img": _CANDIDATES}
 
@@ -51,13 +52,17 @@ def open_torch(source: Any, request: Request, weights: Path | None = None) -> De
             owned_module(replace(source, value=inner)) if is_named else private_copy(name, inner)
         )
         notes = load_weights(name, module, weights) if weights else ()
-        module = unwrapped(module).float().requires_grad_(False).train(False)
+        module = unwrapped(module).float().requires_grad_(False)
+        for layer in module.modules():
+            layer.training = (
+                False  # not by `train`, which in Ultralytics' wrapper starts a training
+            )
         content = _digest(module) + repr(replace(request, sample=())).encode()
         kind = _torchvision if _torchvision_in(module) else _yolo
         detector, candidates = kind(name, module, request)
         detector.find(request.sample)
     host = _Host(name, module, candidates)
-    batch = min(max(_BATCH_PIXELS // detector.side**2, 1), 8) if kind is _yolo else 1
+    batch = min(max(_BATCH_PIXELS // detector.side**2, 1), 4) if kind is _yolo else 1
     return replace(
         detector,
         fingerprint=hashlib.sha256(content + detector.feeding.encode()).hexdigest(),
@@ -68,10 +73,15 @@ def open_torch(source: Any, request: Request, weights: Path | None = None) -> De
 
 def _network_in(module: Any) -> Any:
     """The network in a YOLO maker's wrapper, such as `ultralytics.YOLO`, which letterboxes."""
-    wrappers = {"AutoBackend", "AutoShape", "DetectMultiBackend", "YOLO"}
-    while wrappers & {kind.__name__ for kind in type(module).__mro__}:
-        if not isinstance(getattr(module, "model", None), nn.Module):
-            break
+    while any(
+        kind.__name__ in _WRAPPERS or kind.__module__ == "ultralytics.engine.model"
+        for kind in type(module).__mro__
+    ):
+        require(
+            isinstance(getattr(module, "model", None), nn.Module),
+            f"This {type(module).__name__} holds no PyTorch network. If it runs an ONNX file, give "
+            "that file.",
+        )
         module = module.model
     return module
 
@@ -113,6 +123,7 @@ def _torchvision(name: str, module: nn.Module, request: Request) -> tuple[Detect
     inner, classes = _torchvision_in(module), request.classes_of(name, ())
     transform, head = inner.transform, getattr(inner, "roi_heads", inner)
     first = _first_label(name, inner, len(classes))
+    head.mask_predictor = head.keypoint_predictor = None  # only the boxes are scored
 
     def rows(pictures: Sequence[Tensor]) -> list[Tensor]:
         # One at a time, as the padding of a batch would make a scene's boxes depend on the others.
