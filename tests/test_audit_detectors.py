@@ -151,3 +151,19 @@ def test_hardening_a_detector_from_elsewhere_writes_a_training_set(fbua, folder,
 def test_mistakes_are_refused(folder, options, message):
     with pytest.raises(InputError, match=message):
         fbua_jax.audit(toy.function, folder, **options)
+
+
+def test_a_detector_of_ours_is_hardened_and_audited_before_and_after(fbua, tmp_path):
+    data = toys.write_yolo(tmp_path / "sea", {"train": toys.scenes(40), "val": toys.scenes(6, 1)})
+    plain = tmp_path / "plain"
+    arguments = "--model", "toys:Spotter", "--size", 64, "--epochs", 20, "--rate", 0.01
+    assert fbua("train", "--data", data, *arguments, "--out", plain)[0] == 0
+    options = {"only": "controls", "effort": "quick", "threshold": 0.1, "allow": "toys:Spotter"}
+    result = fbua_jax.harden(plain, data, epochs=1, out=tmp_path / "hard", **options)
+    trained = toys.results(plain, metric="ap50", condition="")[0]["value"]
+    assert figure(result.before, "ap50", attack="none") == float(trained) > 0.3
+    assert {row["eps"] for row in result.rows} == {None, 8 / 255}
+    assert [model["defence"] for model in result.summary["models"]] == ["", "pgd"]
+    again = fbua_jax.audit(tmp_path / "hard", data, **options | {"only": "clean"})
+    assert figure(again, "ap", attack="none") == figure(result.after, "ap", attack="none")
+    assert figure(again, "ap", attack="none") != figure(result.before, "ap", attack="none")

@@ -21,9 +21,9 @@ SOURCES = {
 # The version that each algorithm had when its code had this digest.
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
-    "train": (1, "5744d26c0577"),
-    "attacks": (3, "f7ae2281d04a"),
-    "evaluate": (4, "41370c3dea4d"),
+    "train": (1, "070003ebabc7"),
+    "attacks": (3, "7603f1ced45d"),
+    "evaluate": (4, "202f0926855c"),
 }
 
 

@@ -5,18 +5,22 @@ from typing import Any
 
 from fbua_jax import attacks, models
 from fbua_jax.auditing.options import HardenOptions
+from fbua_jax.auditing.scene_attacks import defending_attack
 from fbua_jax.core.types import Model
 from fbua_jax.errors import import_extra, require, require_known
 from fbua_jax.jobs import arguments
+from fbua_jax.jobs.detectors import hardened_detector
 from fbua_jax.jobs.engine import require_fit
 from fbua_jax.jobs.models import OpenModel
 from fbua_jax.jobs.outputs import model_files
+from fbua_jax.jobs.scene_data import in_tiles
 from fbua_jax.jobs.store import Store
 from fbua_jax.jobs.training import has_card, trained_further
 from fbua_jax.models.external.interface import External
-from fbua_jax.presets import PRESETS
+from fbua_jax.presets import DETECTOR_HARDENING, DETECTOR_TUNING, PRESETS
 from fbua_jax.settings import Hardening, Recipe, given, show_eps
 from fbua_jax.train.defences import DEFENCES, defence_epochs, named_defence
+from fbua_jax.train.detector_defences import DETECTOR_DEFENCES
 
 # An ONNX file's batch norms are folded or fixed, so nothing takes up a large step.
 _ONNX_RATE = 3e-4
@@ -25,7 +29,8 @@ _ONNX_RATE = 3e-4
 def hardened(base: OpenModel, options: HardenOptions, store: Store) -> tuple[OpenModel, str]:
     """Plan the training, and say what it is."""
     _require_trainable(base)
-    require(not base.detects, "A detector cannot be hardened yet.")
+    if base.detects:
+        return _hardened_detector(base, options, store)
     assert options.defence
     attack = _attack(options.defence)
     name, eps = attack.name if attack else options.defence, arguments.budgets(options.eps)[0]
@@ -43,6 +48,23 @@ def hardened(base: OpenModel, options: HardenOptions, store: Store) -> tuple[Ope
     settings = {"smoothing": f", at σ = {options.sigma:g}", "corruptions": without}
     at = settings.get(name, f", at {show_eps(eps)}")
     return model, f"Trained further for {recipe.epochs} epochs with --defence {name}{at}."
+
+
+def _hardened_detector(
+    base: OpenModel, options: HardenOptions, store: Store
+) -> tuple[OpenModel, str]:
+    name, attack = options.defence or DETECTOR_HARDENING.defence, None
+    if name not in DETECTOR_DEFENCES:
+        attack = defending_attack(name, DETECTOR_DEFENCES)
+        name = attack.name
+    eps, data = arguments.budgets(options.eps)[0], base.data
+    in_parts = replace(base, data=replace(data, training=in_tiles(data.train)))
+    choices = options.epochs, attack, options.batch, options.rate
+    model = hardened_detector(in_parts, eps, options.seed, store, name, *choices)
+    epochs = options.epochs or DETECTOR_TUNING.epochs
+    return replace(model, data=data), (
+        f"Trained further for {epochs} epochs with --defence {name}, at {show_eps(eps)}."
+    )
 
 
 def exported(model: OpenModel, given_as: Any, store: Store) -> tuple[Any, dict[str, bytes | str]]:

@@ -80,8 +80,8 @@ def _other_gains(before: Verdict, after: Verdict) -> list[str]:
     return [
         f"{names[new.rung]}{f' within {show_eps(new.threat.eps)}' * (new.rung == 'certified')} "
         f"went from {old.accuracy.value:.1%} to {new.accuracy.value:.1%}."
-        for old, new in zip(before.cases, after.cases, strict=False)
-        if new.rung in names
+        for new in after.cases
+        if new.rung in names and (old := before.case(new.rung, new.threat))
     ]
 
 

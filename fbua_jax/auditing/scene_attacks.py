@@ -1,11 +1,13 @@
 """The attacks of a detector's audit, and their settings by effort."""
 
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fbua_jax import attacks
 from fbua_jax.attacks import Method
 from fbua_jax.auditing.options import AuditOptions, Rung
+from fbua_jax.errors import require, require_known
 from fbua_jax.evaluate.corruptions import CORRUPTIONS, SEVERITIES
 from fbua_jax.settings import Crafting, Effort
 
@@ -56,3 +58,13 @@ def scene_attack(method: Method, options: AuditOptions) -> Method:
         )
     steps = {"hide": amounts.steps, "false_alarms": amounts.steps, "pgd": 2 * amounts.steps}
     return method.with_options(steps=steps[method.name]) if method.name in steps else method
+
+
+def defending_attack(defence: Any, others: Iterable[str] = ()) -> Method:
+    """The per-image attack that `--defence` names. `others` are the further choices."""
+    usable = [n for n, m in attacks.ATTACKS.items() if m.kind == "per_image" and m.detectors]
+    if isinstance(defence, str) and ":" not in defence:
+        require_known("defence for a detector", defence, dict.fromkeys([*others, *usable]))
+    method = attacks.find(defence)
+    require(method.kind == "per_image", f"{method.name} must be a per-image attack here.")
+    return method

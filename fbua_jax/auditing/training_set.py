@@ -3,13 +3,11 @@
 import json
 from dataclasses import replace
 
-from fbua_jax import attacks
-from fbua_jax.attacks import Method
 from fbua_jax.auditing import record
 from fbua_jax.auditing.gate import Gate
 from fbua_jax.auditing.options import HardenOptions
 from fbua_jax.auditing.plan import sample_of
-from fbua_jax.auditing.scene_attacks import scene_attack
+from fbua_jax.auditing.scene_attacks import defending_attack, scene_attack
 from fbua_jax.auditing.sentences import within
 from fbua_jax.core.threat import Threat
 from fbua_jax.data.dataset import Layout
@@ -37,7 +35,8 @@ def training_set(model: OpenModel, options: HardenOptions, engine: Engine, comma
     )
     data, threat = model.data, Threat(arguments.budgets(options.eps)[0], options.norm)
     split = sample_of(data.train, options.limit, options.seed)
-    trial = Trial((model,), split, _attack(model, options), threat, options.seed)
+    attack = defending_attack(options.defence or ("noe" if model.no_gradient else "pgd"))
+    trial = Trial((model,), split, scene_attack(attack, options), threat, options.seed)
     engine.run([trial])
     require(not engine.failed(trial), f"{trial.attack} found no slope to follow in {model.name}.")
     clean, suffix = split.load(), file_stem(trial.attack)
@@ -65,13 +64,3 @@ def training_set(model: OpenModel, options: HardenOptions, engine: Engine, comma
     )
     rows = [row for each in (trial.clean, trial) for row in engine.rows("harden", each)]
     return Results(report, rows, files, (FOLDER,))
-
-
-def _attack(model: OpenModel, options: HardenOptions) -> Method:
-    name = options.defence or ("noe" if model.no_gradient else "pgd")
-    usable = [n for n, m in attacks.ATTACKS.items() if m.kind == "per_image" and m.detectors]
-    message = f"--defence must be a per-image attack here: {', '.join(usable)}, or your own."
-    require(name in usable or not isinstance(name, str) or ":" in name, message)
-    method = scene_attack(attacks.find(name), options)
-    require(method.kind == "per_image", message)
-    return method
