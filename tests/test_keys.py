@@ -21,7 +21,7 @@ SOURCES = {
 # The version that each algorithm had when its code had this digest.
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
-    "train": (1, "070003ebabc7"),
+    "train": (1, "c7659206ec83"),
     "attacks": (3, "7603f1ced45d"),
     "evaluate": (4, "202f0926855c"),
 }

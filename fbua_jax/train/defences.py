@@ -28,6 +28,7 @@ from fbua_jax.settings import SIGMA, Hardening
 _GRIDS = 1, 4, 8, 16, 32  # and the pixels themselves; a grid of one is a flat offset
 _RUNNING_DELTAS = 8
 _GROUP_SIZE = 4
+_FIELD = 16 / 255  # the most that a field changes a pixel under `corruptions`, whatever the budget
 _CORRUPTIONS_A_CHIP = 1.5  # on average
 _ATTACK_COST = 3.0  # assumed for an attack that is used as a defence
 
@@ -145,7 +146,7 @@ def _corruptions(left_out: tuple[str, ...], step: TrainStep) -> tuple[Images, No
         return image
 
     field_key, key = jax.random.split(step.key)
-    images, _ = _smooth(step._replace(key=field_key))
+    images, _ = _smooth(step._replace(key=field_key, eps=jnp.float32(_FIELD)))
     return jax.vmap(corrupted)(step.batch.keys(quick_key(key)), images), None
 
 
