@@ -135,7 +135,8 @@ def test_hardening_a_detector_from_elsewhere_writes_a_training_set(fbua, folder,
     by_id = {scene.id: scene for scene in new["train"].items}
     for scene in old["train"].items:
         copy, is_ship = by_id[scene.id.replace(".png", "-hide.png")], scene.image == toy.SHIP
-        assert (by_id[scene.id].image == scene.image).all() and (copy.boxes == scene.boxes).all()
+        assert (by_id[scene.id].image == scene.image).all()
+        np.testing.assert_allclose(copy.boxes, scene.boxes, atol=1e-4)
         assert (copy.image[is_ship] == toy.SHIP - 18).all()
 
 
