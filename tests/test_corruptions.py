@@ -78,3 +78,8 @@ def test_quantisation_leaves_the_levels_of_its_bits():
 def test_an_images_draws_depend_on_its_id_alone():
     first, second = (corrupted("speckle", FLAT, 2, ids) for ids in [(0, 1, 2, 3), (9, 8, 7, 1)])
     assert (first[1] == second[3]).all() and (first[0] != second[0]).mean() > 0.99
+
+
+def test_the_trough_of_a_stripe_on_black_is_a_number():
+    images = np.repeat(POINT[:1], 4096, 0)  # about one in 500 has a cosine that rounds below −1
+    assert np.isfinite(corrupted("interference", images, 3, range(4096))).all()

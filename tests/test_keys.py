@@ -23,7 +23,7 @@ REVIEWED = {
     "simulate": (2, "45639bab2bad"),
     "train": (1, "c7659206ec83"),
     "attacks": (3, "7603f1ced45d"),
-    "evaluate": (4, "202f0926855c"),
+    "evaluate": (4, "1fbeed2e188b"),
 }
 
 

@@ -86,7 +86,7 @@ def _interference(key: PRNGKeyArray, image: Image, ratio: Array) -> Image:
     frequency = 2 * jnp.pi / (4 * 4**spacing)
     down = _once(jnp.exp(1j * (frequency * jnp.arange(len(image)) + 2 * jnp.pi * phase)))
     across = _once(jnp.exp(0.4j * (tilt - 0.5) * frequency * jnp.arange(image.shape[1])))
-    stripes = 1 + jnp.outer(down, across).real[..., None]
+    stripes = jnp.maximum(1 + jnp.outer(down, across).real[..., None], 0)  # rounding can pass −1
     return jnp.sqrt(image**2 + _once(jnp.mean(image**2) * 10 ** (ratio / 10)) * stripes)
 
 
