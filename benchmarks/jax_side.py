@@ -64,7 +64,7 @@ def prepare(task: Task) -> Run:
     model, key = random_model(task.model, task.images.shape[1]), jax.random.key(0)
     if task.work == "training":
         return _training(model, task)
-    frozen, batch = replicate(models.freeze(model)), Batch(task.images, task.labels)
+    frozen, batch = replicate(models.freeze(model, task.precision)), Batch(task.images, task.labels)
     if task.work in ("df_uap", "deepfool_uap"):
         attack = attacks.named(task.work, Threat())
         state, step = attack.init(key, task.images.shape[1:]), compile_step(attack.step)
@@ -87,7 +87,7 @@ def prepare(task: Task) -> Run:
 
 
 def whole_cosine_uap(task: Task) -> None:
-    model = models.freeze(random_model(task.model, task.images.shape[1]))
+    model = models.freeze(random_model(task.model, task.images.shape[1]), task.precision)
     chips = Chips(task.images, task.labels, tuple(map(str, range(len(task.labels)))), model.classes)
     craft(attacks.cosine_uap(Threat()), model, chips, Threat())
 
@@ -103,7 +103,7 @@ def _steps(task: Task) -> int:
 
 def _training(model: Model, task: Task) -> Run:
     state, count = train.start(model, Recipe()), _steps(task)
-    steps = train.compile_steps(models.network_of(model), Recipe())
+    steps = train.compile_steps(models.network_of(model), Recipe(precision=task.precision))
     batches = Batch(np.stack([task.images] * count), np.stack([task.labels] * count))
 
     def run() -> train.TrainState:

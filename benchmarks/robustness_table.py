@@ -9,7 +9,7 @@ from typing import Any
 
 import tyro
 
-DEFENCES = "none", "universal", "per_image", "corruptions", "smoothing"
+DEFENCES = "none", "per_image", "corruptions", "smoothing"
 EPS, RADIUS = "8/255", "1/255"
 
 
@@ -19,8 +19,12 @@ def main(
     models: tuple[str, ...] = ("aconvnet", "shufflenet_v2", "squeezenet"),
     defences: tuple[str, ...] = DEFENCES,
     chips: int = 100,
+    epochs: int | None = None,
 ) -> None:
-    """AutoAttack and the certificate get a sample of `chips`; the rest get every test chip."""
+    """AutoAttack and the certificate get a sample of `chips`; the rest get every test chip.
+
+    `epochs` is of each defence, in place of its own number.
+    """
 
     def fbua(name: str, command: str, model: Any, options: str = "") -> Path:
         folder = out / name
@@ -41,6 +45,7 @@ def main(
         plain = fbua(name, "train", name)
         for defence in defences:
             model, brief = plain, f"--defence {defence} --eps {EPS} --only controls --limit 10"
+            brief += f" --epochs {epochs}" if epochs else ""
             if defence != "none":
                 model = fbua(f"{name}-{defence}", "harden", plain, brief)
             whole = audit(model, "whole", f"--eps {EPS} --only natural controls white_box")

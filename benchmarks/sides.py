@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fbua_jax.core.memory import keep_freed_memory
+from fbua_jax.settings import Precision
 
 ANCHOR = 24.0  # the side of all the detector's anchors
 Run = Callable[[], int]  # does some of the work, waits for it, and returns the images done
@@ -23,6 +24,8 @@ class Task(NamedTuple):
     model: str
     images: np.ndarray
     labels: np.ndarray
+    precision: Precision = "float32"
+    peer_precision: Precision = "float32"
 
 
 class Ready(NamedTuple):

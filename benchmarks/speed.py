@@ -15,6 +15,7 @@ import tyro
 from sides import Ready, Task
 
 from fbua_jax.presets import EIGHT
+from fbua_jax.settings import Precision
 
 Work = Literal["df_uap", "training", "inference", "noe", "cosine_uap", "deepfool", "deepfool_uap"]
 Setting = Literal["eager", "channels_last", "folded", "compiled"]
@@ -29,6 +30,8 @@ def main(
     batch: int = 32,
     rounds: int = 5,
     settings: tuple[Setting, ...] = get_args(Setting),
+    precision: Precision = "float32",
+    peer_precision: Precision = "float32",
 ) -> None:
     """Print a Markdown table of milliseconds an image: the median of the rounds.
 
@@ -40,17 +43,21 @@ def main(
         batch: Images a step.
         rounds: Turns that each side gets.
         settings: Of PyTorch, each on top of those before it. The fastest counts.
+        precision: Ours, for training and for gradient attacks.
+        peer_precision: PyTorch's, for the same.
     """
     print("| Work | Model | Size | Ours | Peer | Speed-up | Peer's setting ", end="")
     print("| First call, s | Peak GiB | Product, GFLOP/s | Our share |\n" + "|---" * 11 + "|")
     for kind in work:
-        tasks = [_task(kind, name, size, batch) for size in sizes for name in models]
-        gains = [_compare(task, settings, rounds) for task in tasks if task]
+        tasks = [task_of(kind, name, size, batch) for size in sizes for name in models]
+        used = {"precision": precision, "peer_precision": peer_precision}
+        used = {} if kind in ("inference", "noe") else used
+        gains = [_compare(task._replace(**used), settings, rounds) for task in tasks if task]
         if gains:
             print(f"| {kind} | geometric mean | | | | {statistics.geometric_mean(gains):.2f}× |")
 
 
-def _task(work: Work, model: str, size: int, batch: int) -> Task | None:
+def task_of(work: Work, model: str, size: int, batch: int) -> Task | None:
     rng, detects = np.random.default_rng(0), model == "yolov3"
     if (model == "aconvnet" and size != _SMALL) or (
         detects and work not in ("training", "inference", "noe")

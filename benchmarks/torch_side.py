@@ -13,6 +13,17 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch_twins import CLASSES, load_weights, twin
 
 EPS, CANDIDATES = 16 / 255, 8
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class _InBfloat16(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return self.model(images).float()
 
 
 def model_of(task: Task, weights: list[np.ndarray]) -> nn.Module:
@@ -38,6 +49,7 @@ def choices(
     task: Task, weights: list[np.ndarray], settings: Sequence[str]
 ) -> dict[str, Callable[[], Run]]:
     torch.set_flush_denormal(True)
+    torch.backends.cudnn.benchmark = True
     # Training cannot fold its batch norms, and the libraries call a model in too many ways.
     unfit = {"training": "folded", "deepfool": "compiled", "deepfool_uap": "compiled"}
     fit = [setting for setting in settings if setting != unfit.get(task.work)]
@@ -77,10 +89,13 @@ def configured(
         model = fuse(model)
     layout = torch.contiguous_format if setting == "eager" else torch.channels_last
     model = model.to(memory_format=layout).train(training).requires_grad_(training)
+    model = model.to(DEVICE)
+    if task.peer_precision == "bfloat16":
+        model = _InBfloat16(model if training else model.bfloat16())
     if setting == "compiled":
         model = torch.compile(model, options={"freezing": task.work in ("inference", "noe")})
     images = _tensor(task.images).contiguous(memory_format=layout)
-    return model, images, torch.from_numpy(task.labels)
+    return model, images.to(DEVICE), torch.from_numpy(task.labels).to(DEVICE)
 
 
 def _prepare(task: Task, weights: list[np.ndarray], setting: str) -> Run:
@@ -89,6 +104,8 @@ def _prepare(task: Task, weights: list[np.ndarray], setting: str) -> Run:
 
     def run() -> int:
         work()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
         return len(x)
 
     return run
@@ -142,7 +159,7 @@ def _deepfool_uap(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Callabl
     )
     inner = {"max_iter": 10, "epsilon": 0.02, "verbose": False}
     attack = UniversalPerturbation(victim, "deepfool", inner, 0, 1, EPS, verbose=False)
-    return partial(attack.generate, x.numpy())
+    return partial(attack.generate, x.numpy(force=True))
 
 
 _WORKS = {

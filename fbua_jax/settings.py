@@ -14,6 +14,7 @@ DefenceName = Literal[
 ]
 Unlabelled = Literal["empty", "skip"]
 Filter = Literal["bilinear", "bicubic", "lanczos", "nearest", "box"]
+Precision = Literal["float32", "bfloat16"]
 Effort = Literal["quick", "standard", "thorough"]
 type Size = int | tuple[int, int]  # a square's side, or height and width
 FITS = "crop", "resize", "pad"
@@ -118,8 +119,10 @@ class Recipe:
     smoothing: float = 0.1  # of the labels
     shift: int = 4  # random crops move this many pixels either way
     brightness: bool = False  # augment with a random gain and offset
+    precision: Precision = "float32"  # of the layers; weights and their updates stay float32
 
     def __post_init__(self) -> None:
+        check_precision(self.precision)
         require(self.epochs > 0, f"--epochs must be 1 or more; got {self.epochs}.")
         require(self.batch > 1, f"--batch must be 2 or more; got {self.batch}.")
         require(0 < self.rate < math.inf, f"--rate must be above 0; got {self.rate}.")
@@ -171,6 +174,11 @@ def check_eps(eps: float, option: str = "--eps") -> float:
     if 1 < eps <= 255:
         message += f" For {eps:g} grey levels, pass {option} {eps:g}/255."
     raise InputError(message)
+
+
+def check_precision(precision: Precision) -> Precision:
+    require_known("precision", precision, get_args(Precision))
+    return precision
 
 
 def check_sigma(sigma: float) -> None:

@@ -21,9 +21,9 @@ SOURCES = {
 # The version that each algorithm had when its code had this digest.
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
-    "train": (1, "c7659206ec83"),
-    "attacks": (3, "7603f1ced45d"),
-    "evaluate": (4, "1fbeed2e188b"),
+    "train": (1, "8ea015e2e636"),
+    "attacks": (3, "49876d40e2ab"),
+    "evaluate": (4, "aa5471341b91"),
 }
 
 

@@ -1,19 +1,34 @@
 """The crafting loop: run a universal attack over chips."""
 
-from collections.abc import Callable, Iterator
-from itertools import count, islice
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import batched, count, islice
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jaxtyping import Array
 
-from fbua_jax.core.devices import compile_step, replicate
+from fbua_jax.core.devices import replicate, spread
 from fbua_jax.core.resizing import resize
 from fbua_jax.core.threat import Threat
-from fbua_jax.core.types import Attack, Batch, Delta, Models, Progress, Shape, members, silent
+from fbua_jax.core.types import (
+    Attack,
+    Batch,
+    Delta,
+    Models,
+    Progress,
+    Shape,
+    State,
+    members,
+    silent,
+)
 from fbua_jax.data import Chips, Scenes
 from fbua_jax.data.tiles import tiled
-from fbua_jax.errors import require
+from fbua_jax.errors import require, require_pixels
 from fbua_jax.evaluate.classify import adding, predictor, scores
 from fbua_jax.evaluate.detect import letterbox
 from fbua_jax.settings import Crafting, Size, sides
@@ -46,8 +61,12 @@ def craft(
     seed: int = 0,
     size: Size | None = None,
     progress: Progress = silent,
+    together: int = 1,
 ) -> Crafted:
-    """Craft a δ for the chips as they are, or enlarged to `size`. It ends within `threat`."""
+    """Craft a δ for the chips as they are, or enlarged to `size`. It ends within `threat`.
+
+    Up to `together` steps run in one compiled call, which changes only the time that they take.
+    """
     settings, rng = settings or Crafting(), np.random.default_rng(seed)
     if settings.chips is not None:
         chips = chips.take(rng.permutation(len(chips))[: settings.chips])
@@ -69,22 +88,19 @@ def craft(
     def batch_of(rows: np.ndarray) -> Batch:
         cached = tuple(logits[rows] for logits in clean)
         logits = cached if isinstance(model, tuple) else cached[0]
-        return Batch(
-            resize(chips.images[rows % len(chips)], size),
-            chips.labels[rows],
-            rows >= 0,
-            rows,
-            logits,
-        )
+        return Batch(chips.images[rows % len(chips)], chips.labels[rows], rows >= 0, rows, logits)
 
     def enough(done: int, delta: Delta) -> bool:
-        if not attack.goal or done % -(-len(chips) // settings.batch):
+        if not attack.goal or done % per_pass:
             return False
         return fooled(np.asarray(delta)) >= attack.goal
 
-    batches = map(batch_of, _batches(rng, chips.labels, settings.batch, attack.balance))
+    per_pass = -(-len(chips) // settings.batch)
     steps = count_steps(attack, settings, len(chips))
-    made = _run(attack, model, batches, steps, shape, threat, seed, progress, enough)
+    batches = map(batch_of, _batches(rng, chips.labels, settings.batch, attack.balance))
+    passes = batched(range(steps), per_pass if attack.goal else steps, strict=False)
+    counts = [len(call) for each in passes for call in batched(each, together, strict=False)]
+    made = _run(attack, model, batches, counts, shape, threat, seed, progress, size, enough)
     return made._replace(fooled=fooled(made.delta), goal=attack.goal)
 
 
@@ -108,35 +124,61 @@ def craft_on_scenes(
         return letterbox(scenes, rng.choice(alike, settings.batch), canvas)
 
     batches = map(draw, count())
-    steps = count_steps(attack, settings, len(scenes))
-    return _run(attack, replicate(model), batches, steps, (side, side, 1), threat, seed, progress)
+    counts = [1] * count_steps(attack, settings, len(scenes))  # their canvases differ
+    return _run(attack, replicate(model), batches, counts, (side, side, 1), threat, seed, progress)
 
 
 def _run(
     attack: Attack,
     model: Models,
     batches: Iterator[Batch],
-    steps: int,
+    counts: Sequence[int],
     shape: Shape,
     threat: Threat,
     seed: int,
     progress: Progress,
+    size: Size | None = None,
     enough: Callable[[int, Delta], bool] = lambda done, delta: False,
 ) -> Crafted:
-    step = compile_step(attack.step)
+    """Make a call for each of `counts`, of so many steps."""
+    steps, most = spread(steps_of(attack.step, size), axis=1), max(counts)
     state = attack.init(jax.random.key(seed), shape, threat.eps)
-    first, done, pulled = np.asarray(state.delta), 0, False
-    for batch in islice(batches, steps):
-        progress(done, steps)
-        before, (state, info) = state, step(state, model, batch)
-        before.delta.block_until_ready()  # stay one step ahead, so that batches do not pile up
-        pulled = pulled or info.gradient is None or bool(np.any(info.gradient))
-        done += 1
+    first, done, planned = np.asarray(state.delta), 0, sum(counts)
+    pulled = jnp.bool(False)
+    for taken in counts:
+        progress(done, planned)
+        drawn = list(islice(batches, taken))
+        stacked = jax.tree.map(lambda *each: np.stack(each), *drawn, *drawn[:1] * (most - taken))
+        require_pixels(stacked.images)
+        before, (state, pulled) = state, steps(state, pulled, np.int32(taken), model, stacked)
+        before.delta.block_until_ready()  # stay one call ahead, so that batches do not pile up
+        done += taken
         if enough(done, state.delta):
             break
     last = np.asarray(state.delta)
     require(np.isfinite(last).all(), "The attack's perturbation became NaN. Check its objective.")
     return Crafted(np.asarray(threat.project(last)), done, bool(pulled and (last != first).any()))
+
+
+@lru_cache(maxsize=8)  # one function for the same settings, so that it compiles once
+def steps_of(step: Any, size: Size | None) -> Callable[..., tuple[State, Array]]:
+    """A step on each of the first `count` batches, enlarged to `size`; and whether any gradient
+    has yet been other than zero.
+    """
+
+    def steps(
+        state: State, pulled: Array, count: Array, model: Models, batches: Batch, axis_name: Any
+    ) -> tuple[State, Array]:
+        def one(index: int, carry: tuple[State, Array]) -> tuple[State, Array]:
+            batch = jax.tree.map(lambda x: x[index], batches)
+            batch = replace(batch, images=resize(batch.images, size)) if size else batch
+            state, info = step(carry[0], model, batch, axis_name=axis_name)
+            return state, carry[1] | (info.gradient is None or jnp.any(info.gradient))
+
+        start = state, pulled
+        return one(0, start) if len(batches) == 1 else lax.fori_loop(0, count, one, start)
+
+    return steps
 
 
 def count_steps(attack: Attack, settings: Crafting, chips: int) -> int:

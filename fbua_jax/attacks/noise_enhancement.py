@@ -11,6 +11,7 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from fbua_jax.core.devices import true_float32
 from fbua_jax.core.threat import project_each
 from fbua_jax.core.types import Batch, Images, Model, PerImage
 from fbua_jax.errors import require
@@ -65,7 +66,8 @@ def _enhance(
     labels = jnp.concatenate([batch.labels] * candidates)
 
     def loss(part: Batch) -> Array:
-        return task_loss(model(part.images), part.labels)
+        with true_float32():
+            return task_loss(model(part.images), part.labels)
 
     def add_worst(deltas: Images, round_: Array) -> tuple[Images, None]:
         tried = deltas[None] + eps * jnp.asarray(shares)[round_] * fields(

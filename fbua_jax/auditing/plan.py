@@ -116,7 +116,7 @@ class Plan:
             return {}
         store, first = shared_store() or store, self.options.seed
         seeds = range(first, first + _AMOUNTS[self.options.effort].transferred)
-        jobs = black_box_jobs(self.threats, seeds, store)
+        jobs = black_box_jobs(self.threats, seeds, store, self.options.precision)
         run_jobs([job for each in jobs.values() for job in each], store)
         return {
             threat: {

@@ -13,6 +13,7 @@ from fbua_jax.auditing.natural import kind_accuracies
 from fbua_jax.auditing.options import AuditOptions, HardenOptions
 from fbua_jax.auditing.scene_verdict import AP, FALSE_ALARMS
 from fbua_jax.auditing.verdict import Verdict, WorstCase
+from fbua_jax.core.devices import chosen_precision
 from fbua_jax.evaluate.metrics import Rate, Rates
 from fbua_jax.jobs.datasets import is_named
 from fbua_jax.jobs.opening import each_source
@@ -39,7 +40,7 @@ def summary(
         "warnings": list(warnings),
         "version": used["libraries"]["fbua-jax"],
         "command": command,
-        "precision": "float32",
+        "precision": chosen_precision(options.precision),
         **used,
         "effort": options.effort,
         "seed": options.seed,

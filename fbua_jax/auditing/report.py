@@ -170,4 +170,4 @@ def _notes(verdicts: Sequence[Verdict]) -> list[str]:
                 "The transfer rung's perturbations are made on grey, simulated vehicles of 88 px, "
                 f"and fitted to the chips of {model.name}. Closer substitutes may fool more."
             )
-    return list(dict.fromkeys(notes))
+    return list(dict.fromkeys([*notes, verdicts[0].model.computing]))

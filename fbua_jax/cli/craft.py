@@ -37,7 +37,7 @@ def run(options: Craft) -> None:
     if options.model:
         targets = open_classifiers(options.model, options.data, options, store)
     else:
-        targets = substitutes(open_chips(options.data, options, store), store)
+        targets = substitutes(open_chips(options.data, options, store), store, options.precision)
     method, data = _method(options, targets[0].classes), targets[0].data
     for model in targets:
         require_fit(method, model)

@@ -1,5 +1,6 @@
 """What several commands do: start JAX, run a study, and show a result."""
 
+import os
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,8 @@ from fbua_jax.report import terminal
 
 def start_jax(hosts: Hosts | None = None) -> None:
     """Make the settings that a program may choose but a library may not."""
+    # By default JAX takes three quarters of a GPU's memory, which a PyTorch model may need.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if folder := cache_folder("compiled"):
         keep_compiled_programs(folder)
     if hosts and hosts.coordinator:

@@ -4,9 +4,10 @@ import ipaddress
 import os
 import re
 import socket
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
@@ -19,9 +20,11 @@ from jax.sharding import PartitionSpec as P
 from fbua_jax.core.memory import keep_freed_memory
 from fbua_jax.core.types import Batch, Info, Models, State, Step
 from fbua_jax.errors import InputError, require, require_pixels
+from fbua_jax.settings import Precision, check_precision
 
 AXIS = "devices"
 _MAX_CPU_DEVICES = 8  # a batch of 32 leaves each of them four images
+_GROUP: ContextVar[tuple[jax.Device, ...]] = ContextVar("devices", default=())
 
 # An IPv4 or IPv6 address, or one of the usual names of loopback.
 _LITERAL_HOST = re.compile(r"[\d.]+|\[.+\]|localhost.*|.+\.localhost\.?|ip6-.+", re.IGNORECASE)
@@ -47,6 +50,16 @@ def true_float32() -> AbstractContextManager:
     return jax.default_matmul_precision(None if on_cpu() else "highest")
 
 
+def arithmetic(precision: Precision) -> AbstractContextManager:
+    """A context for tracing a network. Under bfloat16, a GPU may round other layers' products."""
+    return true_float32() if precision == "float32" else nullcontext()
+
+
+def chosen_precision(asked: Precision | None) -> Precision:
+    """That of training and of attacks' searches: as asked, or else bfloat16 on an accelerator."""
+    return check_precision(asked) if asked else "float32" if on_cpu() else "bfloat16"
+
+
 def tuned_jit[T](function: Callable[..., T], **options: Any) -> Callable[..., T]:
     """`jax.jit` with this backend's compiler options. Only an outermost jit may carry them."""
     return jax.jit(function, compiler_options=_CPU_OPTIONS if on_cpu() else None, **options)
@@ -67,25 +80,48 @@ def split_cores() -> bool:
 
 
 def mesh() -> Mesh:
-    """All devices of all hosts, or inside `jax.default_device` that one alone."""
-    chosen = jax.default_device.value
-    return Mesh(np.array([chosen] if isinstance(chosen, jax.Device) else jax.devices()), (AXIS,))
+    """All devices of all hosts. Inside `using` or `jax.default_device`, only those named."""
+    chosen, group = jax.default_device.value, _GROUP.get()
+    if isinstance(chosen, jax.Device) and chosen not in group[:1]:
+        group = (chosen,)
+    return Mesh(np.array(group or jax.devices()), (AXIS,))
+
+
+@contextmanager
+def using(devices: Sequence[jax.Device]) -> Iterator[None]:
+    """Have this thread's loops share their work among these devices alone."""
+    with _GROUP.set(tuple(devices)), jax.default_device(devices[0]):
+        yield
 
 
 def replicate[T](tree: T) -> T:
     """Copy to every device the arrays that are not there yet."""
-    everywhere = NamedSharding(mesh(), P())
+    return _placed(tree, P())
+
+
+def _divided(batch: Batch, axis: int) -> Batch:
+    """Send each device its own rows. A batch that needs padding first goes whole to all."""
+    is_even = batch.images.shape[axis] % mesh().size == 0
+    return _placed(batch, _rows(axis) if is_even else P())
+
+
+def _rows(axis: int) -> P:
+    return P(*[None] * axis, AXIS)
+
+
+def _placed[T](tree: T, spec: P) -> T:
+    sharding = NamedSharding(mesh(), spec)
 
     def place(x: Any) -> jax.Array:
-        if getattr(x, "sharding", None) == everywhere:
+        if getattr(x, "sharding", None) == sharding:
             return x
-        if everywhere.is_fully_addressable:
-            return jax.device_put(x, everywhere)
+        if sharding.is_fully_addressable:
+            return jax.device_put(x, sharding)
         # Every host holds the same values, so none need cross the network.
         if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
             bits = place(jax.random.key_data(x))
             return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(x))
-        return jax.make_array_from_callback(np.shape(x), everywhere, lambda _: np.asarray(x))
+        return jax.make_array_from_callback(np.shape(x), sharding, lambda at: np.asarray(x)[at])
 
     return jax.tree.map(place, tree)
 
@@ -114,7 +150,7 @@ def shard[T](function: Callable[..., T], devices: Mesh, axis: int = 0) -> Callab
         return jax.shard_map(
             partial(function, axis_name=AXIS),
             mesh=devices,
-            in_specs=(*[P()] * len(shared), P(*[None] * axis, AXIS)),
+            in_specs=(*[P()] * len(shared), _rows(axis)),
             out_specs=P(),
             check_vma=False,
         )(*shared, batch.padded(devices.size, axis))
@@ -122,14 +158,23 @@ def shard[T](function: Callable[..., T], devices: Mesh, axis: int = 0) -> Callab
     return sharded
 
 
-@lru_cache(maxsize=8)
-def _compiled[T](function: Callable[..., T], devices: Mesh) -> Callable[..., T]:
-    return tuned_jit(shard(function, devices))
+@lru_cache(maxsize=12)
+def _programs(function: Callable, axis: int, donate: bool) -> Callable[[Mesh], Callable]:
+    donated = (0,) * donate
+    return cache(lambda devices: tuned_jit(shard(function, devices, axis), donate_argnums=donated))
 
 
-def spread[T](function: Callable[..., T]) -> Callable[..., T]:
-    """Compile `function(..., batch, axis_name)` so that each device takes its share of rows."""
-    return lambda *arguments: _compiled(function, mesh())(*replicate(arguments))
+def spread[T](function: Callable[..., T], axis: int = 0, donate: bool = False) -> Callable[..., T]:
+    """Compile `function(..., batch, axis_name)` so that each device takes its share of rows.
+
+    With `donate`, the result overwrites the first argument.
+    """
+
+    def run(*arguments: Any) -> T:
+        *shared, batch = arguments
+        return _programs(function, axis, donate)(mesh())(*replicate(shared), _divided(batch, axis))
+
+    return run
 
 
 def compile_step(step: Step) -> Callable[[State, Models, Batch], tuple[State, Info]]:

@@ -106,6 +106,7 @@ class Mode:
 
     train: bool = False
     tuned: bool = True
+    dtype: Any = jnp.float32  # of activations, and of what products read
     weights: Float[Array, " n"] | None = None  # training: zero on padding rows
     keys: Any = None  # training: one an image, so sharding changes nothing
     axis_name: str | None = None  # training: the devices that share batch statistics

@@ -25,6 +25,7 @@ from fbua_jax.errors import require, require_pixels
 from fbua_jax.evaluate import loop
 from fbua_jax.evaluate.corruptions import corrupt
 from fbua_jax.evaluate.loop import BLOCK, ByRow, Change, runner
+from fbua_jax.models.freezing import in_float32
 
 type Predictor = Callable[[np.ndarray], np.ndarray]
 
@@ -38,8 +39,8 @@ def logits_of(model: Model, batch: Batch) -> Array:
 
 
 def predictor(model: Model) -> Predictor:
-    """Compile a model as a function of NumPy images."""
-    run = runner(logits_of, model)
+    """Compile a model as a function of NumPy images, in true float32."""
+    run = runner(logits_of, in_float32(model))
     return lambda images: run(Batch(images, None))
 
 

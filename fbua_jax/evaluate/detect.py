@@ -23,6 +23,7 @@ from fbua_jax.errors import require
 from fbua_jax.evaluate import classify, loop
 from fbua_jax.evaluate.loop import ByRow, Change, runner
 from fbua_jax.evaluate.merging import merged
+from fbua_jax.models.freezing import in_float32
 
 type Finder = Callable[[Scenes], list[np.ndarray]]  # each scene's corners, classes and scores
 
@@ -59,15 +60,17 @@ def _by_aspect(scenes: Scenes, rows: Sequence[int]) -> np.ndarray:
 
 
 @cache  # one function for each limit, so that it compiles once
-def _detections(limit: int) -> Callable[[Model, Batch], Array]:
-    def detections(model: Model, batch: Batch) -> Array:
+def detections(limit: int) -> Callable[[Model, Batch], Array]:
+    """Find up to `limit` boxes on each canvas of a batch."""
+
+    def on_batch(model: Model, batch: Batch) -> Array:
         with true_float32():
             output = model(batch.images)
         require(output.boxes is not None, "This needs a detector, but the model is a classifier.")
         rows = Output(output.logits, (), output.boxes)
         return jax.vmap(partial(boxes.detections, limit=limit))(rows, batch.extent)
 
-    return detections
+    return on_batch
 
 
 def detect(model: Model, scenes: Scenes, progress: Progress = silent) -> np.ndarray:
@@ -82,14 +85,14 @@ def detect(model: Model, scenes: Scenes, progress: Progress = silent) -> np.ndar
 def stacked(found: Sequence[np.ndarray], least: int) -> np.ndarray:
     """[scenes, `least` or more, 6]: each scene's detections, and then rows that score 0."""
     rows = np.zeros((len(found), max(least, *map(len, found)), 6), np.float32)
-    for row, detections in zip(rows, found, strict=True):
-        row[: len(detections)] = detections
+    for row, each in zip(rows, found, strict=True):
+        row[: len(each)] = each
     return rows
 
 
 def finder(model: Model, limit: int) -> Finder:
     """Find up to `limit` boxes in each scene, with a detector of ours."""
-    run = runner(_detections(limit), model)
+    run = runner(detections(limit), in_float32(model), _BLOCK)
 
     def find(scenes: Scenes) -> list[np.ndarray]:
         found: dict[int, np.ndarray] = {}
@@ -168,7 +171,8 @@ def _rounded(change: np.ndarray) -> np.ndarray:
 def attacking(attack: PerImage, model: Model, threat: Threat, seed: int = 0) -> Change:
     """Attack. Under `l2`, scale each change so that its RMS is the budget, once clipped."""
     bound = loop.attacking(attack, jax.random.key(seed), threat.eps)
-    return runner(Partial(_at_rms, bound, threat.eps) if threat.norm == "l2" else bound, model)
+    within = Partial(_at_rms, bound, threat.eps) if threat.norm == "l2" else bound
+    return runner(within, model, _BLOCK)
 
 
 def _at_rms(attack: ByRow, eps: float, model: Model, batch: Batch) -> Images:

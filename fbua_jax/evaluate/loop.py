@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import jax
 import numpy as np
@@ -34,13 +35,16 @@ def call_size(model: Model, height: int, width: int) -> int:
     return min(micro_batches * model.micro_batch * mesh().size, BLOCK)
 
 
-def runner(function: ByRow, model: Model) -> Callable[[Batch], np.ndarray]:
-    """Compile `function` for all devices. Calls are padded to one size, so it compiles once."""
-    shared = replicate((_as_leaves(function), model))
+def runner(function: ByRow, model: Model, block: int = BLOCK) -> Callable[[Batch], np.ndarray]:
+    """Compile `function` for all devices, and for batches of up to about `block` images.
+
+    Calls are padded to one size, so it compiles once.
+    """
+    copies_on = cache(lambda devices: replicate((_as_leaves(function), model)))
     compiled = spread(over_rows)
 
     def run(batch: Batch) -> np.ndarray:
-        size = call_size(model, *batch.images.shape[1:3])
+        size, shared = min(call_size(model, *batch.images.shape[1:3]), block), copies_on(mesh())
         # Micro-batches are dealt to the devices in turn, so that they share the padding too.
         dealt = np.argsort(np.arange(size) // model.micro_batch % mesh().size, stable=True)
         calls = np.arange(len(batch) + -len(batch) % size).reshape(-1, size)[:, dealt]

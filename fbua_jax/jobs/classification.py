@@ -58,7 +58,7 @@ def _misleads(trial: Trial) -> bool:
     chips = trial.split.load().relabelled(victim.classes)
     sample = Sample.draw(victim.predictor, chips, _CANDIDATES, rng)
     threat = trial.threat or Threat(0)
-    return not predicts_changes(victim.model, victim.predictor, sample, threat, rng)
+    return not predicts_changes(victim.searched, victim.predictor, sample, threat, rng)
 
 
 def _score(trial: Trial, change_for: Callable[[Shape], Change], progress: Progress) -> list[Arrays]:

@@ -11,6 +11,7 @@ import numpy as np
 from fbua_jax import evaluate, perturbations
 from fbua_jax.attacks import Method
 from fbua_jax.attacks.crafting import Crafted, count_steps, craft, craft_on_scenes
+from fbua_jax.core.devices import on_cpu
 from fbua_jax.core.threat import Threat
 from fbua_jax.core.types import Progress
 from fbua_jax.data import Chips
@@ -18,11 +19,13 @@ from fbua_jax.errors import require
 from fbua_jax.jobs.arguments import file_name
 from fbua_jax.jobs.keys import plugin_code
 from fbua_jax.jobs.models import OpenModel
+from fbua_jax.jobs.schedule import worth_sharing
 from fbua_jax.jobs.store import Job, Store
 from fbua_jax.perturbations import Perturbation
 from fbua_jax.settings import Crafting, show_eps
 
 _FILE = "uap.npz"
+_STEPS_PER_CALL = 16  # on a GPU, where starting a call takes as long as a step
 
 
 def crafting_job(method: Method, targets: Sequence[OpenModel], threat: Threat, seed: int) -> Job:
@@ -52,15 +55,18 @@ def crafting_job(method: Method, targets: Sequence[OpenModel], threat: Threat, s
 
     def run(progress: Progress) -> Crafted:
         if attack is None:
-            access = first.predictor if method.needs == "scores" else first.model
+            access = first.predictor if method.needs == "scores" else first.attacked_by(method)
             chips = labelled_for(first, data.chips(data.train))
             return method.build(access, chips, threat, seed=seed, progress=progress, **options)
-        model = tuple(target.model for target in targets) if targets[1:] else first.model
+        model = tuple(target.searched for target in targets) if targets[1:] else first.searched
         if first.detects:
             scenes = data.train.load().relabelled(first.classes)
             return craft_on_scenes(attack, model, scenes, threat, settings, seed, progress)
         chips = labelled_for(first, data.chips(data.train))
-        return craft(attack, model, chips, threat, settings, seed, first.shape[:2], progress)
+        # A user's attack may change the form of its state, which a compiled loop would refuse.
+        together = 1 if on_cpu() or method.plugin else _STEPS_PER_CALL
+        sides = first.shape[:2]
+        return craft(attack, model, chips, threat, settings, seed, sides, progress, together)
 
     def make(folder: Path, progress: Progress) -> None:
         made = run(progress)
@@ -74,6 +80,7 @@ def crafting_job(method: Method, targets: Sequence[OpenModel], threat: Threat, s
 
     chips = min(settings.chips or data.train.size, data.train.size)
     seen = count_steps(attack, settings, chips) * settings.batch if attack else chips
+    size = first.enlarged or first.shape[:2]
     return Job(
         "craft",
         f"{method.name} on {', '.join(names)}, {show_eps(threat.eps)}, seed {seed}",
@@ -88,13 +95,16 @@ def crafting_job(method: Method, targets: Sequence[OpenModel], threat: Threat, s
         (*[model.job for model in targets], *data.train.needs),
         {net: n for m in targets for net, n in m.passes(seen * method.passes + 2 * chips).items()},
         one_device=bool(attack and attack.replicated),
+        widest=worth_sharing(settings.batch, size) if attack and not attack.replicated else 1,
+        calls_back=any(model.calls_back for model in targets),
     )
 
 
 def attack_settings(method: Method, threat: Threat, model: OpenModel) -> list[Any]:
     """All that fixes an attack, for a job's key."""
     code = _plugin_code(method, threat, model) if method.plugin else ""
-    return [method.name, method.options, method.crafting, code]
+    precision = model.precision if method.needs == "gradients" else "float32"
+    return [method.name, method.options, method.crafting, code, precision]
 
 
 @lru_cache(maxsize=64)

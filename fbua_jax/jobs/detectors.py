@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fbua_jax import presets
 from fbua_jax.attacks import Method
+from fbua_jax.core.devices import chosen_precision
 from fbua_jax.errors import require
 from fbua_jax.jobs.datasets import Data, simulated_world
 from fbua_jax.jobs.models import OpenModel
@@ -58,7 +59,7 @@ def trained_detector(
     return trained(
         name,
         data,
-        preset.recipe,
+        replace(preset.recipe, precision=chosen_precision(options.precision)),
         seed,
         store,
         preprocessing=normalised(data, options),

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from fbua_jax import evaluate, models
-from fbua_jax.jobs.runner import clock, stages
+from fbua_jax.jobs.runner import clock
+from fbua_jax.jobs.schedule import stages
 from fbua_jax.jobs.store import Job, Store
 from fbua_jax.settings import sides
 

@@ -87,7 +87,7 @@ class Engine:
             severity = dict(trial.method.options)["severity"]
             return task_of(trial).corrupting(trial.attack, severity, trial.seed or 0)
         if trial.after:
-            threat, model = self._threat(trial), trial.victim.model
+            threat, model = self._threat(trial), trial.victim.attacked_by(trial.method)
             attack = classify.attacking(
                 trial.method.built(threat), model, threat, trial.seed or 0, exact=True
             )
@@ -100,10 +100,11 @@ class Engine:
     def arrays(self, trial: Trial, victim: int = 0) -> Arrays:
         """What scoring left for one of a trial's victims."""
         if trial not in self.read:
-            self.read[trial] = [{} for _ in trial.victims]
+            by_victim: list[Arrays] = [{} for _ in trial.victims]
             for key, array in self.store.arrays(self.job(trial)).items():
                 number, _, name = key.partition(" ")
-                self.read[trial][int(number)][name] = array
+                by_victim[int(number)][name] = array
+            self.read[trial] = by_victim  # only when whole, as jobs run side by side
         return self.read[trial][victim]
 
     def failed(self, trial: Trial) -> bool:
@@ -186,7 +187,7 @@ class Engine:
         earlier = [self.job(trial.after)] if trial.after else []
         models = [model.job for model in (*trial.victims, trial.target)]
         passes = {net: n for v in trial.victims for net, n in v.passes(split.size).items()}
-        if method.kind in ("per_image", "certificate"):
+        if is_slow := method.kind in ("per_image", "certificate"):
             passes |= trial.target.passes((1 + method.passes) * split.size)
         return Job(
             "test" if trial == Trial(trial.victims, trial.victim.data.test) else kind,
@@ -196,4 +197,6 @@ class Engine:
             ("attacks", "evaluate"),
             (*models, *self.crafting(trial), *split.needs, *earlier),
             passes,
+            widest=None if is_slow else 1,
+            calls_back=any(model.calls_back for model in (*trial.victims, trial.target)),
         )

@@ -24,9 +24,10 @@ VERSIONS: dict[Algorithm, int] = {"simulate": 2, "train": 1, "attacks": 3, "eval
 
 
 def key(settings: Mapping[str, Any], algorithms: Iterable[Algorithm], inputs: Sequence[str]) -> str:
-    """Hash a job's settings, the versions of its algorithms, and the digests of its inputs."""
+    """Hash a job's settings, the backend, its algorithms' versions, and its inputs' digests."""
     version = sum(VERSIONS[name] for name in algorithms)  # they only rise, and so does their sum
-    text = json.dumps([{**settings, "version": version}, inputs], sort_keys=True, default=asdict)
+    fields = {**settings, "version": version, "backend": jax.default_backend()}
+    text = json.dumps([fields, inputs], sort_keys=True, default=asdict)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 

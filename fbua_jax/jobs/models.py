@@ -16,11 +16,11 @@ from fbua_jax.evaluate.classify import Predictor
 from fbua_jax.evaluate.detect import Finder, finder
 from fbua_jax.evaluate.detection_metrics import THRESHOLD
 from fbua_jax.jobs.datasets import Data
-from fbua_jax.jobs.store import Job
+from fbua_jax.jobs.store import Job, environment
 from fbua_jax.models import Network
 from fbua_jax.models.external.detectors.interface import Detector
 from fbua_jax.models.external.interface import External
-from fbua_jax.settings import Size, given, show_size
+from fbua_jax.settings import Precision, Size, given, show_size
 
 LIKELY_CAUSES = (
     "Likely causes: class order (--classes), scaling (--scale, --mean, --std), how chips are "
@@ -48,6 +48,7 @@ class OpenModel:
     attacked_enlarged: bool = False  # δ is added after enlarging, as in the FBUA paper
     detector: Detector | None = None  # a detector from elsewhere
     threshold: float = THRESHOLD  # the score from which a detection counts
+    precision: Precision = "float32"  # of its training, and of the attacks that follow its gradient
 
     @cached_property
     def loaded(self) -> Model | External | Detector:
@@ -63,9 +64,17 @@ class OpenModel:
 
     @cached_property
     def model(self) -> Model:
-        """The fast form, for attacks."""
+        """The fast form, in float32."""
+        return self._frozen("float32")
+
+    @cached_property
+    def searched(self) -> Model:
+        """The fast form, for attacks that follow its gradient."""
+        return self.model if self.precision == "float32" else self._frozen(self.precision)
+
+    def _frozen(self, precision: Precision) -> Model:
         model = self.unfrozen
-        return models.freeze(model) if isinstance(model.apply, Network) else model
+        return models.freeze(model, precision) if isinstance(model.apply, Network) else model
 
     @cached_property
     def predictor(self) -> Predictor:
@@ -81,10 +90,23 @@ class OpenModel:
         return finder(self.model, limit)
 
     def attacked_by(self, method: Method) -> Model:
-        """What a per-image attack is given. A detector's boxes serve one that needs no gradient."""
-        if self.detector and method.needs != "gradients":
-            return self.detector.black_box
-        return self.model
+        """What an attack is given. A detector's boxes serve one that needs no gradient."""
+        if method.needs == "gradients":
+            return self.searched
+        return self.detector.black_box if self.detector else self.model
+
+    @property
+    def calls_back(self) -> bool:
+        """Whether it is run by the user's Python code, which may not bear two callers at once."""
+        return self.kind in ("torch", "function") or bool(self.network and self.network.torch)
+
+    @property
+    def computing(self) -> str:
+        """Say what computes its figures."""
+        return (
+            f"Figures are scored in float32, on the {environment()['backend'].upper()}. Training "
+            f"and gradient attacks use {self.precision}."
+        )
 
     @property
     def no_gradient(self) -> str:

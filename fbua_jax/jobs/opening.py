@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from fbua_jax import models
+from fbua_jax.core.devices import chosen_precision
 from fbua_jax.core.plugins import fingerprint, is_plugin
 from fbua_jax.core.types import Model
 from fbua_jax.data.pixels import as_float
@@ -65,6 +66,13 @@ def open_model(
         train: Without it, an untrained architecture is refused.
         detector: Whether a detector is needed, or a classifier.
     """
+    opened = _open(source, data_for, options, train, detector)
+    return replace(opened, precision=chosen_precision(options.precision))
+
+
+def _open(
+    source: Any, data_for: DataFor, options: InputOptions, train: Train | None, detector: bool
+) -> OpenModel:
     if isinstance(source, Model):
         return _jax_model(source.unfrozen, None, {}, data_for, detector)
     spec = os.fspath(source) if is_named(source) else ""

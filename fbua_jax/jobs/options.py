@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fbua_jax.settings import Condition, Filter, Size, Unlabelled, as_size, given
+from fbua_jax.settings import Condition, Filter, Precision, Size, Unlabelled, as_size, given
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,9 @@ class InputOptions:
     """Score on validation images and leave the test split alone, to choose settings fairly."""
     allow: tuple[str, ...] = ()
     """Plug-in architectures, package.module:name, that saved models may load."""
+    precision: Precision | None = None
+    """Of training and of gradient attacks; figures are always scored in float32. By default
+    bfloat16 on a GPU, and float32 on a CPU."""
 
     @property
     def enlarged(self) -> Size | None:

@@ -2,62 +2,31 @@
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from collections.abc import Iterable, Mapping
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    CancelledError,
+    Future,
+    ThreadPoolExecutor,
+    as_completed,
+    wait,
+)
 from datetime import timedelta
-from itertools import groupby
-from queue import SimpleQueue
 
 import jax
 from rich import progress as bars
 
-from fbua_jax.core.devices import is_leader, mesh, on_cpu
+from fbua_jax.core.devices import is_leader, mesh, using
+from fbua_jax.jobs.schedule import schedule, stages
 from fbua_jax.jobs.store import Job, Store
 from fbua_jax.report import terminal
 
-_KINDS = (
-    "simulate",
-    "open",
-    "train",
-    "test",
-    "measure",
-    "choose",
-    "craft",
-    "attack",
-    "tune",
-    "score",
-)
 _LOG_SECONDS = 30
 _WORTH_A_LINE = 1  # seconds
-_MAX_SIDE_BY_SIDE = 4  # bounds memory: each job holds a model in training
-
-
-def stages(jobs: Iterable[Job]) -> list[list[Job]]:
-    """Group the jobs and all that they need, so that each needs only those of earlier groups."""
-    ranks: dict[Job, tuple[int, int]] = {}
-
-    def rank(job: Job) -> tuple[int, int]:
-        if job not in ranks:
-            after_needs = [(kind, depth + 1) for kind, depth in map(rank, job.needs)]
-            ranks[job] = max([(_KINDS.index(job.kind), 0), *after_needs])
-        return ranks[job]
-
-    def stage(job: Job) -> tuple:
-        return rank(job), job.kind, job.one_device
-
-    for job in jobs:
-        rank(job)
-    return [list(group) for _, group in groupby(sorted(ranks, key=stage), stage)]
-
-
-def _length(job: Job) -> float:
-    """Guess how long a job takes. A network of many layers is slow both to compile and to run."""
-    return sum(count * len(jax.tree.leaves(net.shapes())) for net, count in job.passes.items())
 
 
 def run_jobs(jobs: Iterable[Job], store: Store) -> None:
-    """Do the jobs that are not done. On a CPU, those that want one device run side by side."""
-    side_by_side = on_cpu() and jax.process_count() == 1 and mesh().size > 1
+    """Do the jobs that are not done. On one host, those that need few devices run side by side."""
     console = terminal.console(stderr=True)
     console.quiet = not is_leader()
     columns = (
@@ -76,8 +45,7 @@ def run_jobs(jobs: Iterable[Job], store: Store) -> None:
     ) as display:
         for stage in stages(jobs):
             if pending := [job for job in stage if not store.is_done(job)]:
-                devices = jax.local_devices() if side_by_side and stage[0].one_device else []
-                _Stage(pending, store, display).run(devices[:_MAX_SIDE_BY_SIDE])
+                _Stage(pending, store, display).run()
 
 
 class _Stage:
@@ -90,32 +58,37 @@ class _Stage:
         self.shares = dict.fromkeys(jobs, 0.0)
         self.began = self.logged = time.perf_counter()
 
-    def run(self, devices: Sequence[jax.Device]) -> None:
-        if len(devices) > 1:
-            self._run_side_by_side(devices)
-        else:
+    def run(self) -> None:
+        if jax.process_count() > 1:
             for job in self.jobs:
                 self._run_one(job)
+        else:
+            devices = list(mesh().devices)
+            planned = schedule(self.jobs, len(devices))
+            self._run_on(devices[: planned.devices], planned.widths)
         self.display.remove_task(self.bar)
 
-    def _run_side_by_side(self, devices: Sequence[jax.Device]) -> None:
-        free: SimpleQueue[jax.Device] = SimpleQueue()
-        for device in devices:
-            free.put(device)
+    def _run_on(self, devices: list[jax.Device], widths: Mapping[Job, int]) -> None:
+        def run(job: Job, group: list[jax.Device]) -> list[jax.Device]:
+            with using(group):
+                self._run_one(job)
+            return group
 
-        def run_on_free_device(job: Job) -> None:
-            device = free.get()
-            try:
-                with jax.default_device(device):
-                    self._run_one(job)
-            finally:
-                free.put(device)
-
-        # Long jobs first, so that none is left to run alone at the end.
-        jobs = sorted(self.jobs, key=_length, reverse=True)
+        if min(widths.values()) == len(devices):  # in this thread, where Ctrl-C stops it at once
+            for job in widths:
+                run(job, devices)
+            return
+        free, running = devices, set[Future]()
         with ThreadPoolExecutor(len(devices)) as pool:
             try:
-                for future in as_completed([pool.submit(run_on_free_device, j) for j in jobs]):
+                for job, width in widths.items():
+                    while len(free) < width:
+                        ended, running = wait(running, return_when=FIRST_COMPLETED)
+                        free = [*free, *[device for each in ended for device in each.result()]]
+                    free = sorted(free, key=devices.index)  # the same group compiles only once
+                    running.add(pool.submit(run, job, free[:width]))
+                    free = free[width:]
+                for future in as_completed(running):
                     future.result()
             finally:
                 self.stopped.set()

@@ -47,6 +47,8 @@ class Job:
     needs: tuple[Job, ...] = ()
     passes: Mapping[Any, float] = field(default_factory=dict)  # forward passes, by network
     one_device: bool = False  # on a CPU, it runs best on one core, beside other such jobs
+    widest: int | None = 1  # the most accelerators that it gains from; None for any number
+    calls_back: bool = False  # it runs the user's Python code, so on accelerators it runs alone
 
 
 def saving(compute: Callable[[Progress], Arrays]) -> Callable[[Path, Progress], None]:

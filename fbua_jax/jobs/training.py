@@ -10,6 +10,7 @@ import jax
 from fbua_jax import models, train
 from fbua_jax.attacks import Method
 from fbua_jax.core.checkpoints import load_tree, save_tree
+from fbua_jax.core.devices import chosen_precision
 from fbua_jax.core.files import digest
 from fbua_jax.core.plugins import is_plugin
 from fbua_jax.core.threat import Threat
@@ -19,6 +20,7 @@ from fbua_jax.jobs.crafting import attack_settings
 from fbua_jax.jobs.datasets import Data, Split
 from fbua_jax.jobs.models import OpenModel, code_of, defence_of, require_kind
 from fbua_jax.jobs.options import InputOptions
+from fbua_jax.jobs.schedule import worth_sharing
 from fbua_jax.jobs.store import SCRATCH, Job, Store
 from fbua_jax.models.backbone import read_backbone, with_backbone
 from fbua_jax.models.external.interface import External
@@ -98,6 +100,8 @@ def trained(
         data.train.needs,
         passes,
         one_device=name != DETECTOR,
+        widest=_widest(recipe, size),
+        calls_back=network.torch,
     )
     return OpenModel(
         name,
@@ -109,6 +113,7 @@ def trained(
         trained_on=data.name,
         defence=defence_of(network, asdict(recipe)),
         enlarged=size,
+        precision=recipe.precision,
     )
 
 
@@ -123,6 +128,7 @@ def trained_classifier(
 ) -> OpenModel:
     """Plan the training of a classifier, at the size and normalisation that the user asks for."""
     size = options.enlarged or preset.size_of(name, data.preprocessing.size)
+    recipe = replace(recipe, precision=chosen_precision(options.precision))
     return trained(name, data, recipe, seed, store, size, normalised(data, options))
 
 
@@ -137,6 +143,7 @@ def trained_further(
     attack: Method | None = None,
 ) -> OpenModel:
     """Plan to go on training a model on `split`, under a defence or against an attack."""
+    recipe = replace(recipe, precision=base.precision)
     card: dict[str, Any] = {"data": split.dataset, "defence": defence}
     settings = {"recipe": recipe, "seed": seed, "card": card, "data": split.digest}
     defended: dict[str, Any] = {}
@@ -172,8 +179,14 @@ def trained_further(
         (base.job, *split.needs),
         base.passes(_TRAINING_PASSES * recipe.epochs * split.size),
         one_device=not hardening,
+        widest=_widest(recipe, base.enlarged or base.shape[:2]),
+        calls_back=base.calls_back,
     )
     return replace(base, job=job, load=load, defence=defence)
+
+
+def _widest(recipe: Recipe, size: Size) -> int:
+    return worth_sharing(recipe.batch, getattr(recipe, "window", None) or size)
 
 
 def has_card(model: OpenModel) -> bool:

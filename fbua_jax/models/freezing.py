@@ -6,26 +6,36 @@ from typing import Any
 
 import jax
 
-from fbua_jax.core.types import Cache, Mode, Model
+from fbua_jax.core.types import Cache, Model
 from fbua_jax.models.layers import FOLDABLE, TRANSFORMED, affine
 from fbua_jax.models.network import Network, network_of
+from fbua_jax.settings import Precision, check_precision
 
 
-def freeze(model: Model) -> Model:
+def freeze(model: Model, precision: Precision = "float32") -> Model:
     """Fold batch norms into kernels and, on a CPU, cache kernels in Winograd's form.
 
-    The outputs stay the same. Editing the variables afterwards drops the cache, and freezing again
-    restores it.
+    In float32 the outputs stay the same. With `bfloat16`, which is for an attack's search, so does
+    the first layer, and the logits are still float32. Editing the variables afterwards drops the
+    cache, and freezing again restores it.
     """
     network = network_of(model)
-    frozen = replace(model, apply=replace(network, frozen=True))
+    frozen = replace(
+        model, apply=replace(network, frozen=True, precision=check_precision(precision))
+    )
     if not network.frozen:
         variables = model.variables if network.prefrozen else _folded(model.variables)
         origin = Cache(model, jax.tree.leaves(variables))
         frozen = replace(frozen, variables=variables, origin=origin)
-    if network.prefrozen or model.cached or not network.tuned:
+    is_cached = model.cached and network.precision == precision
+    if network.prefrozen or is_cached or not network.tuned:
         return frozen
     return frozen.with_cache(_transformed(network_of(frozen), model.micro_batch, frozen.variables))
+
+
+def in_float32(model: Model) -> Model:
+    """The model that figures are scored on, if this one was frozen for a search."""
+    return model if getattr(model.apply, "precision", "float32") == "float32" else freeze(model)
 
 
 @jax.jit
@@ -38,7 +48,7 @@ def _folded(variables: Any) -> Any:
 def _transformed(network: Network, micro_batch: int, variables: Any) -> Any:
     # The pass only tells each layer the shape of its input. XLA drops its arithmetic.
     images = network.blank(micro_batch)
-    return network.module.apply(variables, images, Mode(), mutable=[TRANSFORMED])[1]
+    return network.module.apply(variables, images, network.mode(), mutable=[TRANSFORMED])[1]
 
 
 def _fold(params: dict, statistics: dict) -> tuple[dict, dict]:

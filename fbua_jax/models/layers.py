@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from fbua_jax.core.devices import total
+from fbua_jax.core.devices import total, true_float32
 from fbua_jax.core.types import Mode
 from fbua_jax.models import ops
 
@@ -48,7 +48,7 @@ class BatchNorm(nn.Module):
             self.variable("batch_stats", "var", jnp.ones, shape),
         ]
         if mode.train:
-            moments = _moments(x, mode)
+            moments = _moments(ops.widened(x), mode)
             for kept, new in zip(running, moments, strict=True):
                 kept.value = self.momentum * kept.value + (1 - self.momentum) * new
         else:
@@ -83,7 +83,12 @@ class Conv(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
-        x = self._convolve(x, mode)
+        # bfloat16 cannot tell bright grey levels apart, nor close scores.
+        scores = not self.norm and self.activation is None and self.bias is not False
+        large_tiles = mode.tuned and self.size > 3  # which would multiply its rounding errors
+        x = ops.widened(x) if scores or large_tiles or not mode.features else narrowed(x, mode)
+        with true_float32():
+            x = self._convolve(x, mode)
         folded = self.norm and not (self.is_initializing() or self.has_variable("params", FOLDABLE))
         if folded or (not self.norm if self.bias is None else self.bias):
             x += self.param("bias", nn.initializers.zeros, (self.features,))
@@ -105,14 +110,16 @@ class Conv(nn.Module):
         kernel = self.param("kernel", start, shape)
         if not mode.tuned:
             sides, layout = [(padding, padding)] * 2, ("NHWC", "HWIO", "NHWC")
-            return lax.conv_general_dilated(
-                x, kernel, (self.stride,) * 2, sides, None, None, layout, groups
+            sums = lax.conv_general_dilated(
+                x, kernel.astype(x.dtype), (self.stride,) * 2, sides, None, None, layout, groups
             )
+            return ops.widened(sums)
         if self.depthwise:
             return ops.convolve_depthwise(x, kernel, self.stride, padding)
         if tile := ops.winograd_tile(x, kernel, self.stride, padding, frozen=True):
             if self.is_mutable_collection(TRANSFORMED) and not self.is_initializing():
-                self.put_variable(TRANSFORMED, "kernel", ops.winograd.transform(kernel, tile))
+                weights = ops.winograd.transform(kernel, tile).astype(x.dtype)
+                self.put_variable(TRANSFORMED, "kernel", weights)
             if self.has_variable(TRANSFORMED, "kernel"):
                 weights = cached_transform(kernel, self.get_variable(TRANSFORMED, "kernel"))
                 return ops.winograd.convolve(x, weights, self.size, padding)
@@ -127,12 +134,17 @@ def cached_transform(kernel: Array, transformed: Array) -> Array:
 
 def _cached_backward(kernel: Array, g: Array) -> tuple[Array, Array]:
     transform = partial(ops.winograd.transform, tile=len(g))
-    (gradient,) = jax.linear_transpose(transform, kernel)(g)
+    (gradient,) = jax.linear_transpose(transform, kernel)(g.astype(kernel.dtype))
     # So that a gradient step on a whole frozen model moves the cache as it moves the kernel.
-    return gradient, transform(gradient)
+    return gradient, transform(gradient).astype(g.dtype)
 
 
 cached_transform.defvjp(lambda kernel, transformed: (transformed, kernel), _cached_backward)
+
+
+def narrowed(x: Array, mode: Mode) -> Array:
+    """`x` in bfloat16, if the network runs in that."""
+    return x.astype(mode.dtype) if mode.dtype == jnp.bfloat16 else x
 
 
 def activate(x: Array, mode: Mode, activation: Callable[[Array], Array] = relu) -> Array:
@@ -143,6 +155,7 @@ def activate(x: Array, mode: Mode, activation: Callable[[Array], Array] = relu) 
 
 
 def _apply(activation: Callable[[Array], Array], x: Array, mode: Mode) -> Array:
+    x = narrowed(x, mode)
     # Training keeps the activations anyway, so masks would only add to them.
     if isinstance(activation, ops.Rectifier) and mode.tuned and not mode.train:
         return ops.rectify(activation, x)
@@ -183,4 +196,4 @@ def max_pool(
 
 
 def global_average(x: Array) -> Array:
-    return x.mean((1, 2))
+    return ops.widened(x).mean((1, 2))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from fbua_jax.core.devices import on_cpu
+from fbua_jax.core.devices import arithmetic, on_cpu
 from fbua_jax.core.plugins import accepts, fingerprint
 from fbua_jax.core.resizing import resize
 from fbua_jax.core.types import Images, Mode, Model, Output
@@ -18,11 +18,13 @@ from fbua_jax.models.classifiers import CLASSIFIERS, SMALLEST_INPUT
 from fbua_jax.models.external.interface import Feeding
 from fbua_jax.models.external.plugin import make_plugin
 from fbua_jax.models.external.torch_bridge import TorchBridge
+from fbua_jax.models.ops import widened
 from fbua_jax.models.resnet_fpn import ResNetFpn
 from fbua_jax.models.yolo import YoloV3
 from fbua_jax.settings import (
     CELL,
     MAX_SIZE,
+    Precision,
     Preprocessing,
     Size,
     as_size,
@@ -34,7 +36,7 @@ from fbua_jax.settings import (
 BUILT_IN = {**CLASSIFIERS, "resnet_fpn": ResNetFpn, "yolov3": YoloV3}
 _CACHED_PIXELS = 4 * 224**2  # of the images whose activations stay in cache, unless a module says
 _MOST_PIXELS = 16 * 224**2  # bounds memory, whatever a module asks for
-_ACCELERATOR_BATCH = 256
+_ACCELERATOR_BATCH, _ACCELERATOR_PIXELS = 256, 64 * 224**2  # enough to fill one, in a few GB
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,15 @@ class Network:
     tuned: bool
     options: tuple[tuple[str, Any], ...] = ()  # what the module was given beside its classes
     frozen: bool = False
+    precision: Precision = "float32"
 
     def __call__(self, variables: Any, images: Images) -> Output:
-        mode = Mode(tuned=self.tuned)
-        return _output(self.module.apply(variables, self._prepare(images), mode), mode)
+        mode = self.mode()
+        with arithmetic(self.precision):
+            return _output(self.module.apply(variables, self._prepare(images), mode), mode)
+
+    def mode(self, **fields: Any) -> Mode:
+        return Mode(tuned=self.tuned, dtype=jnp.dtype(self.precision), **fields)
 
     @property
     def detects(self) -> bool:
@@ -85,11 +92,12 @@ class Network:
 
     def train(self, variables: Any, images: Images, **fields: Any) -> tuple[Output, Any]:
         """Run with batch statistics and dropout. Also returns the new running statistics."""
-        mode = Mode(train=True, tuned=self.tuned, **fields)
+        mode = self.mode(train=True, **fields)
         rngs = {"dropout": mode.keys[0]}  # for Linen's own Dropout, in a user's model
-        answer, statistics = self.module.apply(
-            variables, self._prepare(images), mode, rngs=rngs, mutable=["batch_stats"]
-        )
+        with arithmetic(self.precision):
+            answer, statistics = self.module.apply(
+                variables, self._prepare(images), mode, rngs=rngs, mutable=["batch_stats"]
+            )
         return _output(answer, mode), statistics
 
     def init(self, key: PRNGKeyArray) -> Any:
@@ -106,7 +114,7 @@ class Network:
         """Changes when a user edits what the module computes."""
         if hasattr(self.module, "fingerprint"):
             return self.module.fingerprint()
-        plain = replace(self, tuned=False)  # so that it outlasts changes to the tuned layers
+        plain = replace(self, tuned=False, precision="float32")  # it outlasts the tuned layers
 
         def everything(key: PRNGKeyArray, images: Images) -> Any:
             variables = self.init(key)
@@ -121,11 +129,12 @@ class Network:
 
     def _fitting_batch(self) -> int:
         """On a CPU, the images whose activations stay in cache."""
-        if not on_cpu():
-            return _ACCELERATOR_BATCH
-        area = math.prod(sides(self.size))
-        pixels = getattr(self.module, "cached_pixels", _CACHED_PIXELS)
+        area, pixels = math.prod(sides(self.size)), _ACCELERATOR_PIXELS
+        if on_cpu():
+            pixels = getattr(self.module, "cached_pixels", _CACHED_PIXELS)
         cached = 2 ** math.floor(math.log2(max(pixels / area, 1)))
+        if not on_cpu():
+            return min(cached, _ACCELERATOR_BATCH)
         # A module with many weights asks for more images, among which to share their fetching.
         return max(cached, min(getattr(self.module, "least_batch", 1), _MOST_PIXELS // area))
 
@@ -154,7 +163,7 @@ class Unnamed(tuple[str, ...]):
 
 def _output(answer: Any, mode: Mode) -> Output:
     output = answer if isinstance(answer, Output) else Output(answer)
-    return output._replace(features=tuple(mode.features))
+    return jax.tree.map(widened, output._replace(features=tuple(mode.features)))
 
 
 def build(

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from fbua_jax.core.checkpoints import Checkpoints
-from fbua_jax.core.devices import mesh
+from fbua_jax.core.devices import mesh, using
 from fbua_jax.core.plugins import fingerprint
 from fbua_jax.core.types import Attack, Batch, Model, PerImage, Progress, silent
 from fbua_jax.data import Chips, Scenes
@@ -27,6 +28,8 @@ from fbua_jax.train.detector_defences import detector_defence
 from fbua_jax.train.steps import DefenceState, TrainState, compile_steps, defended, schedule, start
 
 STEPS_PER_CALL = 16  # starting a call can cost as much as a step
+_SAVING_SHARE = 0.02  # of the time, at most, for what checkpoints take beyond a quick one
+_QUICK_SAVE = 1.0  # seconds
 _RAMP = 0.2  # the share of a hardening over which its budget grows from zero
 
 
@@ -50,8 +53,9 @@ def train(
             around the model's input, or a reflection where they have none.
         recipe: A `SceneRecipe` for a detector.
         seed: Of the order, the augmentation, dropout and the defence.
-        checkpoints: A folder in which each epoch is kept. A later call goes on from there only if
-            its weights, images, recipe, seed and hardening are the same.
+        checkpoints: A folder in which the latest epoch is kept; where that takes over a second,
+            only now and then. A later call goes on from there only if its weights, images,
+            recipe, seed and hardening are the same.
         progress: Is told the steps done and the steps in all.
         hardening: The defence that perturbs each batch, and its budget: L-infinity, but a root
             mean square for a detector's own defences, which are `pgd`, `noe` and `none`.
@@ -61,7 +65,7 @@ def train(
     network = network_of(model)
     require(not network.frozen, "A frozen model cannot be trained; load it with frozen=False.")
     if network.one_device and mesh().size > 1:
-        with jax.default_device(jax.local_devices()[0]):
+        with using(mesh().local_devices[:1]):
             return train(
                 model, images, recipe, seed, checkpoints, progress, hardening, attack=attack
             )
@@ -80,7 +84,7 @@ def train(
         settings = images.digest, recipe, seed, hardening, code
         saved = Checkpoints(Path(checkpoints), _run_digest(model, settings))
         state = saved.restore(state)
-    steps = compile_steps(network, recipe, defence)
+    steps, due = compile_steps(network, recipe, defence), 0.0
     for epoch in range(int(state.step) // per_epoch, recipe.epochs):
         rng = np.random.default_rng([seed, epoch])
         # The last batch wraps around to stay full.
@@ -95,8 +99,10 @@ def train(
             f"Training {network.architecture} diverged in epoch {epoch + 1}. "
             "--rate sets a lower learning rate.",
         )
-        if saved:
+        if saved and (time.monotonic() >= due or epoch + 1 == recipe.epochs):
+            began = time.monotonic()
             saved.save(state)
+            due = began + (time.monotonic() - began - _QUICK_SAVE) / _SAVING_SHARE
     return replace(model, variables=state.variables, classes=images.classes)
 
 

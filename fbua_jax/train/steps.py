@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
-from fbua_jax.core.devices import mesh, positions, replicate, shard, total, tuned_jit
+from fbua_jax.core.devices import positions, replicate, spread, total
 from fbua_jax.core.types import Batch, Model
 from fbua_jax.losses import task_loss
 from fbua_jax.models import Network
@@ -122,20 +121,21 @@ def defended(
 
 def compile_steps(network: Network, recipe: Recipe, defence: Defence | None = None) -> Steps:
     """Compile `steps(state, key, rates, batches)`: a step a batch, until a rate is negative."""
-    return _compile_steps(
-        network, recipe.optimizer, recipe.decay, recipe.smoothing, defence, mesh()
-    )
+    return spread(steps_of(network, recipe, defence), axis=1, donate=True)
 
 
-@lru_cache(maxsize=4)
-def _compile_steps(
-    network: Network,
-    kind: str,
-    decay: float,
-    smoothing: float,
-    defence: Defence | None,
-    devices: Mesh,
-) -> Steps:
+def steps_of(
+    network: Network, recipe: Recipe, defence: Defence | None = None
+) -> Callable[..., TrainState]:
+    """Those steps as a pure function, which also takes an `axis_name`."""
+    network = replace(network, precision=recipe.precision)
+    return _steps(network, recipe.optimizer, recipe.decay, recipe.smoothing, defence)
+
+
+@lru_cache(maxsize=4)  # one function for the same settings, so that it compiles once
+def _steps(
+    network: Network, kind: str, decay: float, smoothing: float, defence: Defence | None
+) -> Callable[..., TrainState]:
     optimizer = make_optimizer(kind, decay)
 
     def steps(
@@ -157,5 +157,4 @@ def _compile_steps(
 
         return lax.fori_loop(0, (rates >= 0).sum(), step, state)
 
-    compiled = tuned_jit(shard(steps, devices, axis=1), donate_argnums=0)
-    return lambda state, *arguments: compiled(state, *replicate(arguments))
+    return steps

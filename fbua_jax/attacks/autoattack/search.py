@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from fbua_jax.core.devices import true_float32
 from fbua_jax.core.threat import is_eight_bit, is_whole_levels
 from fbua_jax.core.types import Batch, Model
 
@@ -38,7 +39,8 @@ class Search(NamedTuple):
     @classmethod
     def of(cls, model: Model, batch: Batch, eps: Any, l2: bool) -> Self:
         def scores(flat: Flat) -> Array:
-            return model(flat.reshape(batch.images.shape)).logits
+            with true_float32():  # layers that were frozen in bfloat16 keep to that
+                return model(flat.reshape(batch.images.shape)).logits
 
         clean = jnp.reshape(batch.images, (len(batch), -1))
         logits = scores(clean)

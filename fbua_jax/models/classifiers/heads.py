@@ -1,12 +1,13 @@
 """What AlexNet and VGG share: a wide dense head, and a smaller layout for small inputs."""
 
 from functools import partial
+from typing import Any
 
 import flax.linen as nn
 from jaxtyping import Array
 
 from fbua_jax.core.types import Mode
-from fbua_jax.models.layers import Dropout, relu
+from fbua_jax.models.layers import Dropout, narrowed, relu
 from fbua_jax.models.ops import product
 
 
@@ -22,8 +23,12 @@ class DenseHead(nn.Module):
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
         x = x.reshape(x.shape[0], -1)
-        times = (lambda x, matrix, *_, **__: product(x, matrix)) if mode.tuned else None
-        dense = partial(nn.Dense, kernel_init=nn.initializers.normal(0.01), dot_general=times)
+
+        def times(x: Array, matrix: Array, *_: Any, **__: Any) -> Array:
+            x = narrowed(x, mode)
+            return product(x, matrix) if mode.tuned else x @ matrix.astype(x.dtype)
+
+        dense = partial(nn.Dense, kernel_init=nn.initializers.normal(0.01))
         for _ in range(2):
-            x = Dropout(0.5)(relu(dense(self.width)(x)), mode)
+            x = Dropout(0.5)(relu(dense(self.width, dot_general=times)(x)), mode)
         return dense(self.num_classes)(x)

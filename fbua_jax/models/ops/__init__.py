@@ -1,13 +1,14 @@
 """Convolution, pooling and activations in the forms that XLA runs fastest on a CPU.
 
-Each equals its `lax` counterpart in values and gradients. Arrays are NHWC, kernels HWIO.
+Each equals its `lax` counterpart in values and gradients. Arrays are NHWC, kernels HWIO. A
+convolution of bfloat16 images takes a float32 kernel, and gives float32 sums.
 """
 
 from fbua_jax.models.ops import winograd
 from fbua_jax.models.ops.convolution import convolve, winograd_tile
 from fbua_jax.models.ops.depthwise import convolve_depthwise
 from fbua_jax.models.ops.pooling import average_pool, max_pool
-from fbua_jax.models.ops.products import product
+from fbua_jax.models.ops.products import product, widened
 from fbua_jax.models.ops.rectifier import Rectifier, rectify
 from fbua_jax.models.ops.smooth import recomputed, standardise
 
@@ -21,6 +22,7 @@ __all__ = [
     "recomputed",
     "rectify",
     "standardise",
+    "widened",
     "winograd",
     "winograd_tile",
 ]

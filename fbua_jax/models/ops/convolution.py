@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from fbua_jax.models.ops import winograd
-from fbua_jax.models.ops.products import input_gradient, product
+from fbua_jax.models.ops.products import input_gradient, product, widened
 from fbua_jax.models.ops.windows import Padding, Pair, pad, taps, taps_along, transposed, unfused
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
@@ -44,14 +44,16 @@ def winograd_tile(
 ) -> int | None:
     """None where Winograd's form does not apply, or does not pay."""
     applies = stride == 1 and len(kernel) > 1 and x.shape[-1] > 1
-    return winograd.best_tile(x.shape, kernel.shape, padding, frozen) if applies else None
+    coarse = x.dtype == jnp.bfloat16
+    return winograd.best_tile(x.shape, kernel.shape, padding, frozen, coarse) if applies else None
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _convolve(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
     if x.shape[-1] > _FEW_CHANNELS:
+        x = widened(x)  # a CPU has this form only in float32
         return lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, _LAYOUT)
-    return _convolve_image(unfused(pad(x, padding)), kernel, stride)
+    return _convolve_image(unfused(pad(widened(x), padding)), kernel, stride)
 
 
 def _convolve_image(x: Array, kernel: Array, stride: int) -> Array:
@@ -71,8 +73,8 @@ def _forward(x: Array, kernel: Array, stride: int, padding: Padding) -> tuple[Ar
 def _backward(stride: int, padding: Padding, saved: tuple, g: Array) -> tuple[Array, Array]:
     x, kernel = saved
     return (
-        _input_gradient(g, kernel, x.shape[1:3], stride, padding),
-        _kernel_gradient(g, x, len(kernel), stride, padding),
+        _input_gradient(g.astype(x.dtype), kernel, x.shape[1:3], stride, padding).astype(x.dtype),
+        _kernel_gradient(g, widened(x), len(kernel), stride, padding),
     )
 
 

@@ -36,7 +36,7 @@ def _backward(stride: int, padding: int, saved: tuple, g: Array) -> tuple[Array,
 
     dx = transposed(correlate, x.shape[1:3], (k, k), strides, ((padding, padding),) * 2)
     dw = jnp.stack([_inner(tap, g) for tap in _taps(x, k, stride, padding)])
-    return dx, dw.reshape(kernel.shape)
+    return dx.astype(x.dtype), dw.reshape(kernel.shape)
 
 
 def _inner(a: Array, b: Array) -> Array:

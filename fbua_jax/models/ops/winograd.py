@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import starmap
 from operator import add
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from fbua_jax.models.ops.products import times_transposed, transposed_times
+from fbua_jax.models.ops.products import times, times_transposed, transposed_times, widened
 from fbua_jax.models.ops.windows import pad, taps_along, unfused
 
 _POINTS = 0, 1, -1, 2, -0.5, -2, 0.5  # and infinity; more would round too coarsely
+_COARSE_TILE = 6
 # Measured costs, in multiplications of a matrix product.
 _PIXEL = 24  # to transform one value of an image
 _READ = 12  # to fetch one weight
@@ -28,9 +30,16 @@ _START = 5e6  # to start the several loops
 
 
 def best_tile(
-    shape: tuple[int, ...], kernel: tuple[int, ...], padding: int, frozen: bool = False
+    shape: tuple[int, ...],
+    kernel: tuple[int, ...],
+    padding: int,
+    frozen: bool = False,
+    coarse: bool = False,
 ) -> int | None:
-    """The side of the tiles that take least work, or None if the direct form takes less."""
+    """The side of the tiles that take least work, or None if the direct form takes less.
+
+    With `coarse` numbers, tiles are smaller: each further point multiplies the rounding errors.
+    """
     (n, height, width, channels), k, features = shape, kernel[0], kernel[-1]
     rows, columns = height + 2 * padding - k + 1, width + 2 * padding - k + 1
 
@@ -42,7 +51,7 @@ def best_tile(
         products = (tiles + _READ + (0 if frozen else _WEIGHT)) * channels * features
         return _START + tile**2 * (products + _PIXEL * tiles * (channels + features))
 
-    return min([None, *range(k + 2, len(_POINTS) + 2)], key=work)
+    return min([None, *range(k + 2, 1 + (_COARSE_TILE if coarse else len(_POINTS) + 1))], key=work)
 
 
 def transform(kernel: Array, tile: int) -> Array:
@@ -62,7 +71,7 @@ def convolve(x: Array, weights: Array, k: int, padding: int) -> Array:
 def _forward(x: Array, weights: Array, k: int, padding: int) -> tuple[Array, tuple]:
     pixels, outputs, step = _matrices(len(weights), k)
     values = _to_points(pixels, x, step, padding)
-    products = (_by_point(values) @ _by_point(weights)).reshape(*values.shape[:-1], -1)
+    products = times(_by_point(values), _by_point(weights)).reshape(*values.shape[:-1], -1)
     rows, columns = (length + 2 * padding - k + 1 for length in x.shape[1:3])
     return _from_points(outputs, products, step)[:, :rows, :columns], (values, weights)
 
@@ -72,11 +81,12 @@ def _backward(k: int, padding: int, saved: tuple, g: Array) -> tuple[Array, Arra
     """Each step of `_forward`, transposed. Both gradients share the first."""
     values, weights = saved
     pixels, outputs, step = _matrices(len(weights), k)
-    spread = _by_point(_to_points(outputs, g, step, 0))
+    spread = _by_point(_to_points(outputs, g.astype(values.dtype), step, 0))
     products = times_transposed(spread, _by_point(weights)).reshape(values.shape)
     bottom, right = (length + k - 1 - padding for length in g.shape[1:3])
     dx = _from_points(pixels, products, step)[:, padding:bottom, padding:right]
-    return dx, transposed_times(_by_point(values), spread).reshape(weights.shape)
+    dw = transposed_times(_by_point(values), spread).reshape(weights.shape)
+    return dx.astype(values.dtype), dw.astype(weights.dtype)
 
 
 convolve.defvjp(_forward, _backward)
@@ -97,19 +107,22 @@ def _by_point(x: Array) -> Array:
     return x.reshape(len(x) ** 2, -1, x.shape[-1])
 
 
-def _mix(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
+def _mix(matrix: np.ndarray, parts: Sequence[Array], axis: int, dtype: Any = None) -> Array:
     """`matrix` times a vector of arrays, along a new `axis`. As a loop, it transposes for free."""
+    parts = list(map(widened, parts))
     columns = matrix.T.astype(parts[0].dtype).reshape(len(parts), -1, *[1] * (parts[0].ndim - axis))
     pairs = zip(parts, columns, strict=True)
-    return unfused(reduce(add, (jnp.expand_dims(part, axis) * column for part, column in pairs)))
+    mixed = reduce(add, (jnp.expand_dims(part, axis) * column for part, column in pairs))
+    return unfused(mixed.astype(dtype or mixed.dtype))
 
 
 def _to_points(matrix: np.ndarray, x: Array, step: int, padding: int) -> Array:
     """Tiles that start `step` apart, as [point down, point across, n, down, across, channels]."""
     side = matrix.shape[1]
     rows, columns = ((padding, padding + (side - n - 2 * padding) % step) for n in x.shape[1:3])
-    x = _mix(matrix, taps_along(unfused(pad(x, (rows, columns))), 1, side, step), 2)
-    return _mix(matrix, [jnp.moveaxis(tap, 2, 0) for tap in taps_along(x, 3, side, step)], 1)
+    strips = _mix(matrix, taps_along(unfused(pad(x, (rows, columns))), 1, side, step), 2)
+    across = [jnp.moveaxis(tap, 2, 0) for tap in taps_along(strips, 3, side, step)]
+    return _mix(matrix, across, 1, x.dtype)
 
 
 def _from_points(matrix: np.ndarray, values: Array, step: int) -> Array:

@@ -102,7 +102,7 @@ class Plan:
         return split.holding(scenes, part=f"{split.part} sample".strip(), fold=split.fold)
 
     def _fold(self, number: int) -> Fold:
-        data, network = self.data, self.victims[0].network
+        data, network, precision = self.data, self.victims[0].network, self.victims[0].precision
         assert network
         parts = fold(data.train.load().joined(data.test.load()), number)
         require(
@@ -115,7 +115,7 @@ class Plan:
         detector = trained(
             network.architecture,
             replace(data, name=f"{data.name}, fold {number}", training=train),
-            replace(self.preset.recipe, epochs=self.preset.fold_epochs),
+            replace(self.preset.recipe, epochs=self.preset.fold_epochs, precision=precision),
             VICTIM_SEED,
             self.engine.store,
             preprocessing=network.preprocessing,

@@ -36,7 +36,7 @@ def results(plan: Plan, options: ShipOptions) -> Results:
         _warnings(plan),
         attacks.headline(outcomes) if "attacks" in studies else [],
         [Section(name, studies[name].title, finding.blocks) for name, finding in findings.items()],
-        plan.data.notes,
+        [*plan.data.notes, plan.victims[0].computing],
     )
     rows = [] if "attacks" in studies else outcomes.rows("attacks", [clean])
     rows += [row for finding in findings.values() for row in finding.rows]

@@ -30,6 +30,7 @@ def results(plan: Plan, options: TransferOptions) -> Results:
     findings = {name: study.present(outcomes) for name, study in studies.items()}
     sections = [Section(n, studies[n].title, finding.blocks) for n, finding in findings.items()]
     report = replace(summarise(outcomes, options.preset, "transfer" in studies), sections=sections)
+    report = replace(report, notes=[*report.notes, plan.victims[0].computing])
     answers = {predictions.describe(t): outcomes.predictions(t) for t in outcomes.scored}
     subset = plan.subset.load() if answers else None
     saved = predictions.of_chips(

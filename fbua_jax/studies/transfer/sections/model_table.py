@@ -11,6 +11,7 @@ from fbua_jax.jobs.engine import Engine
 from fbua_jax.jobs.models import OpenModel
 from fbua_jax.jobs.store import Arrays, Job
 from fbua_jax.jobs.trials import Trial, on_test_split
+from fbua_jax.models.cost import multiply_adds
 from fbua_jax.report.blocks import Cell, Finding, Table, interval, percent
 from fbua_jax.settings import show_size
 from fbua_jax.studies.transfer import published
@@ -45,7 +46,8 @@ def present(outcomes: Outcomes) -> Finding:
             size = [
                 Cell(f"{counts['parameters']:,}", f"({paper.parameters:,})" if paper else ""),
                 Cell(
-                    f"{counts['flops'] / 2e9:.2f}", f"({paper.multiply_adds:.2f})" if paper else ""
+                    f"{counts['multiply_adds'] / 1e9:.2f}",
+                    f"({paper.multiply_adds:.2f})" if paper else "",
                 ),
             ]
         lines.append(
@@ -84,9 +86,6 @@ def present(outcomes: Outcomes) -> Finding:
 def _size(engine: Engine, trial: Trial, progress: Progress) -> Arrays:
     """Count the victim's parameters, and the operations of one forward pass."""
     assert trial.victim.network
-    network = replace(trial.victim.network, tuned=False)
-    shapes = network.shapes()
-    lowered = jax.jit(lambda v, x: network(v, x).logits).lower(shapes, network.blank())
-    costs: Any = lowered.cost_analysis() or lowered.compile().cost_analysis()
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))
-    return {"parameters": parameters, "flops": costs["flops"]}
+    network = trial.victim.network
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(network.shapes()["params"]))
+    return {"parameters": parameters, "multiply_adds": multiply_adds(network)}
