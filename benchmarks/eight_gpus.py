@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from fbua_jax import Batch, Threat, evaluate, models
+from fbua_jax import Batch, Threat, models
 from fbua_jax.attacks.crafting import steps_of
 from fbua_jax.core.devices import using
 from fbua_jax.evaluate import classify, detect, loop
@@ -121,7 +121,7 @@ def _memory(victim: OpenModel, plan: Any) -> Iterator[tuple[str, float]]:
     rates, batches = np.zeros(STEPS_PER_CALL, np.float32), batch(STEPS_PER_CALL, recipe.batch)
     yield "training", h100.gigabytes(steps, training.start(zeros, recipe), key, rates, batches)
     call = batch(model.micro_batch)
-    scoring = detect.detections(100) if network.detects else evaluate.logits_of
+    scoring = detect.detections(100) if network.detects else classify.logits_of
     if network.detects:
         call = replace(call, extent=np.zeros((model.micro_batch, 2), np.int32))
     yield "scoring", h100.gigabytes(loop.over_rows, Partial(scoring), exact, call)

@@ -13,6 +13,7 @@ from fbua_jax import Batch, Model, Threat, attacks, compile_step, evaluate, mode
 from fbua_jax.attacks.crafting import craft
 from fbua_jax.core.devices import replicate, split_cores
 from fbua_jax.data import Chips
+from fbua_jax.evaluate import classify
 from fbua_jax.settings import Recipe
 
 
@@ -74,7 +75,7 @@ def prepare(task: Task) -> Run:
             sum(map(len, batches)),
         )
     by_row = {
-        "inference": evaluate.logits_of,
+        "inference": classify.logits_of,
         "noe": evaluate.attacking(attacks.noe(rounds=1), key, Threat().eps),
         "deepfool": _deepfool,
     }

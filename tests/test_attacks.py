@@ -16,7 +16,7 @@ from fbua_jax.attacks.smooth import layout
 from fbua_jax.data import Chips
 from fbua_jax.settings import Crafting
 
-UNIVERSAL = [name for name, method in attacks.ATTACKS.items() if method.kind == "universal"]
+UNIVERSAL = [n for n, m in attacks.ATTACKS.items() if m.kind == "universal" and m.classifiers]
 KEY = jax.random.key(0)
 WEIGHTS = np.random.default_rng(0).normal(size=(16, 3))
 

@@ -22,7 +22,7 @@ SOURCES = {
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
     "train": (1, "8ea015e2e636"),
-    "attacks": (3, "49876d40e2ab"),
+    "attacks": (3, "63fd9770e10e"),
     "evaluate": (4, "aa5471341b91"),
 }
 

@@ -177,7 +177,7 @@ def named(name: str, threat: Threat) -> Attack:
     """Build the universal attack of that name."""
     method = find(name)
     require(method.kind == "universal", f"{name} is not a universal attack.")
-    return method.build(threat)
+    return method.build(threat, **dict(method.options))
 
 
 def aimed(target: int | None = None, move: Sequence[int] = ()) -> Method:
