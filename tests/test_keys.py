@@ -21,8 +21,8 @@ SOURCES = {
 # The version that each algorithm had when its code had this digest.
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
-    "train": (1, "8ea015e2e636"),
-    "attacks": (3, "63fd9770e10e"),
+    "train": (1, "bf9594e59e7b"),
+    "attacks": (3, "902e70c8119d"),
     "evaluate": (4, "aa5471341b91"),
 }
 

@@ -10,6 +10,7 @@ import toys
 from toys import CROP
 
 from fbua_jax import InputError, models
+from fbua_jax.core.checkpoints import Checkpoints
 from fbua_jax.settings import Hardening, Preprocessing, Recipe
 from fbua_jax.train.augment_chips import chip_batches
 from fbua_jax.train.loop import train
@@ -37,6 +38,15 @@ def test_an_interrupted_training_resumes_to_the_same_weights(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, resumed.variables, whole.variables)
     held_out = toys.chips(20, seed=1).cropped(CROP)
     assert (whole(held_out.images).logits.argmax(1) == held_out.labels).mean() > 0.6
+
+
+def test_a_large_state_is_not_saved_after_every_epoch(tmp_path, monkeypatch):
+    saved = []
+    monkeypatch.setattr("fbua_jax.train.loop._SMALL_STATE", 0)
+    monkeypatch.setattr("fbua_jax.train.loop._SAVED_A_SECOND", 1e-3)
+    monkeypatch.setattr(Checkpoints, "save", lambda _, state: saved.append(int(state.step)))
+    train(fresh(), CHIPS, RECIPE, 0, tmp_path)
+    assert saved == [8, 12 * 8]
 
 
 def test_divergence_is_reported():

@@ -141,7 +141,8 @@ def _run(
     enough: Callable[[int, Delta], bool] = lambda done, delta: False,
 ) -> Crafted:
     """Make a call for each of `counts`, of so many steps."""
-    steps, most = spread(steps_of(attack.step, size), axis=1), max(counts)
+    step: Any = attack.step  # a protocol, which the type checker does not know to be hashable
+    steps, most = spread(steps_of(step, size), axis=1), max(counts)
     state = attack.init(jax.random.key(seed), shape, threat.eps)
     first, done, planned = np.asarray(state.delta), 0, sum(counts)
     pulled = jnp.bool(False)

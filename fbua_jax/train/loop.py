@@ -28,8 +28,8 @@ from fbua_jax.train.detector_defences import detector_defence
 from fbua_jax.train.steps import DefenceState, TrainState, compile_steps, defended, schedule, start
 
 STEPS_PER_CALL = 16  # starting a call can cost as much as a step
-_SAVING_SHARE = 0.02  # of the time, at most, for what checkpoints take beyond a quick one
-_QUICK_SAVE = 1.0  # seconds
+_SMALL_STATE = 2**26  # bytes, which are saved after every epoch
+_SAVED_A_SECOND = 2**22  # bytes of a larger one, on average: 740 MB are saved every 3 minutes
 _RAMP = 0.2  # the share of a hardening over which its budget grows from zero
 
 
@@ -53,9 +53,9 @@ def train(
             around the model's input, or a reflection where they have none.
         recipe: A `SceneRecipe` for a detector.
         seed: Of the order, the augmentation, dropout and the defence.
-        checkpoints: A folder in which the latest epoch is kept; where that takes over a second,
-            only now and then. A later call goes on from there only if its weights, images,
-            recipe, seed and hardening are the same.
+        checkpoints: A folder in which the latest epoch is kept; for a large model,
+            only every few minutes. A later call goes on from there only if its weights,
+            images, recipe, seed and hardening are the same.
         progress: Is told the steps done and the steps in all.
         hardening: The defence that perturbs each batch, and its budget: L-infinity, but a root
             mean square for a detector's own defences, which are `pgd`, `noe` and `none`.
@@ -100,9 +100,9 @@ def train(
             "--rate sets a lower learning rate.",
         )
         if saved and (time.monotonic() >= due or epoch + 1 == recipe.epochs):
-            began = time.monotonic()
             saved.save(state)
-            due = began + (time.monotonic() - began - _QUICK_SAVE) / _SAVING_SHARE
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+            due = time.monotonic() + size / _SAVED_A_SECOND * (size > _SMALL_STATE)
     return replace(model, variables=state.variables, classes=images.classes)
 
 
