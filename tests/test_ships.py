@@ -13,7 +13,7 @@ from toys import overriding, results
 from fbua_jax import data, models, perturbations
 from fbua_jax.cli import main
 from fbua_jax.evaluate import detect
-from fbua_jax.evaluate.detection_metrics import measure
+from fbua_jax.evaluate.detection_metrics import measure, summarised
 
 
 @pytest.fixture(scope="module")
@@ -101,8 +101,10 @@ def test_figures_can_be_recomputed_from_the_saved_detections(study, folder):
     assert float(row["value"]) == pytest.approx(ap(range(len(rows))), abs=1e-5)
     draws = np.random.default_rng(0).integers(len(rows), size=(150, len(rows)))
     low, high = np.quantile(list(map(ap, draws)), [0.025, 0.975])
-    interval = float(row["low"]), float(row["high"])
-    assert interval == pytest.approx((low, high), abs=(high - low) / 4)
+    resampled = summarised(measure(truth, found).ap[0], len(rows))
+    assert resampled[1:3] == pytest.approx((low, high), abs=(high - low) / 4)
+    # These scenes are few, so the interval is widened to that of a share of their ships.
+    assert float(row["low"]) < resampled.low and resampled.high < float(row["high"])
 
 
 def test_other_settings_redo_only_what_depends_on_them(study, fbua):
