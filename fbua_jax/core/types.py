@@ -106,12 +106,12 @@ class Mode:
 
     train: bool = False
     tuned: bool = True
-    dtype: Any = jnp.float32  # of activations, and of what products read
     weights: Float[Array, " n"] | None = None  # training: zero on padding rows
     keys: Any = None  # training: one an image, so sharding changes nothing
     axis_name: str | None = None  # training: the devices that share batch statistics
     features: list[Array] = field(default_factory=list)  # filled during the pass, in order
     draws: Iterator[int] = field(default_factory=count)  # numbers the layers that use `keys`
+    dtype: Any = jnp.float32  # of activations, and of what products read
 
 
 class Cache(NamedTuple):

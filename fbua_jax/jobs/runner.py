@@ -11,6 +11,7 @@ from concurrent.futures import (
     as_completed,
     wait,
 )
+from contextlib import nullcontext
 from datetime import timedelta
 
 import jax
@@ -69,8 +70,11 @@ class _Stage:
         self.display.remove_task(self.bar)
 
     def _run_on(self, devices: list[jax.Device], widths: Mapping[Job, int]) -> None:
+        every = mesh().size
+
         def run(job: Job, group: list[jax.Device]) -> list[jax.Device]:
-            with using(group):
+            # A default device is in the key of each compiled program, so none is set needlessly.
+            with using(group) if len(group) < every else nullcontext():
                 self._run_one(job)
             return group
 
