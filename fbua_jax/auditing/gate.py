@@ -67,18 +67,14 @@ def _broken_limits(verdict: Verdict, plan: Plan) -> Iterator[str]:
             f"({name}, {worst.attack} {within(worst.threat)})."
         )
     for case in verdict.cases:
-        if (lowest := _lowest(verdict, case)) < (floor := _floor(case.rung, plan) or 0):
+        if (lowest := verdict.lowest_accuracy(case).value) < (
+            floor := _floor(case.rung, plan) or 0
+        ):
             at = "on average" if case is verdict.natural else within(case.threat)
             yield (
                 f"{name} {words.gets.format(_apart(lowest, floor))} on the {case.rung} rung {at}, "
                 f"below the floor of {floor:.1%}."
             )
-
-
-def _lowest(verdict: Verdict, case: WorstCase) -> float:
-    """A δ that fools a few chips less may also mend fewer by chance."""
-    each = () if case is verdict.natural else map(verdict.accuracy, case.trials)
-    return min(rate.value for rate in (case.accuracy, *each))
 
 
 def _most_fooled(verdict: Verdict, case: WorstCase) -> float:
@@ -134,7 +130,7 @@ def _passed(verdict: Verdict, plan: Plan) -> str:
         parts.append(f"{fooled} on {rungs} (limit {options.fail_above:.1%})")
     lowest = {CLEAN: verdict.accuracy().value}
     for case in verdict.cases:
-        lowest[case.rung] = min(lowest.get(case.rung, 1), _lowest(verdict, case))
+        lowest[case.rung] = min(lowest.get(case.rung, 1), verdict.lowest_accuracy(case).value)
     parts += [
         f"{name} {verdict.words.accuracy} is {accuracy:.1%} (floor {floor:.1%})"
         for name, accuracy in lowest.items()

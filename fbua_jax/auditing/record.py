@@ -72,9 +72,7 @@ def _model(verdict: Verdict) -> dict[str, Any]:
         else:
             entry |= _figures(case) | {"failed": [trial.attack for trial in case.failed]}
         if model.detects:
-            entry["lowest_accuracy"] = _rate(
-                min(case.accuracy, *map(verdict.accuracy, case.trials))
-            )
+            entry["lowest_accuracy"] = _rate(verdict.lowest_accuracy(case))
         rungs.setdefault(case.rung, {})[show_eps(case.threat.eps)] = entry
     return {
         "name": model.name,

@@ -115,6 +115,11 @@ class Verdict:
         """Under a trial, or on clean chips."""
         return self.rates(trial or self.clean)[ACCURACY]
 
+    def lowest_accuracy(self, case: WorstCase) -> Rate:
+        """Of a worst case and its trials. A δ that fools fewer may also mend fewer by chance."""
+        each = () if case is self.natural else map(self.accuracy, case.trials)
+        return min((case.accuracy, *each))
+
     def fooling(self, trial: Trial) -> Rate:
         return self.rates(trial).get(FOOLING, NO_RATE)
 

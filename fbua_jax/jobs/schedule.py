@@ -91,8 +91,10 @@ def schedule(stage: Sequence[Job], devices: int) -> Schedule:
     shortest = sum(map(cost, jobs)) / devices
 
     def lasting(longest: float) -> Schedule:
-        widths = {job: min(math.ceil(cost(job) / longest), job.widest or devices) for job in jobs}
-        return Schedule({job: min(width, devices) for job, width in widths.items()}, devices)
+        widths = {
+            job: min(math.ceil(cost(job) / longest), job.widest or devices, devices) for job in jobs
+        }
+        return Schedule(widths, devices)
 
     choices = [lasting(shortest * 2 ** (power / 4)) for power in range(12, -16, -1)]
     return min(choices, key=lambda choice: max(choice.duration, shortest / _BUSY_ENOUGH))

@@ -18,7 +18,7 @@ def times(left: Array, right: Array) -> Array:
 
 
 def _sum_type(x: Array) -> jnp.dtype:
-    return jnp.promote_types(x.dtype, jnp.float32) if x.dtype == jnp.bfloat16 else x.dtype
+    return jnp.dtype(jnp.float32) if x.dtype == jnp.bfloat16 else x.dtype
 
 
 def times_transposed(rows: Array, matrix: Array) -> Array:
