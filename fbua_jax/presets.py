@@ -42,16 +42,10 @@ class Preset:
     def size_of(self, architecture: str, crop: Size) -> Size:
         return crop if architecture == "aconvnet" else self.size or crop
 
-    def recipe_of(
-        self,
-        architecture: str,
-        simulated: bool,
-        epochs: int | None = None,
-        brightness: bool = False,
-    ) -> Recipe:
+    def recipe_of(self, architecture: str, simulated: bool, epochs: int | None = None) -> Recipe:
         recipe = self.recipes.get(architecture, self.recipe)
         usual = round(recipe.epochs * (self.simulated_share if simulated else 1))
-        return replace(recipe, epochs=usual if epochs is None else epochs, brightness=brightness)
+        return replace(recipe, epochs=usual if epochs is None else epochs)
 
     def crafting_of(self, attack: str) -> Crafting:
         return self.craftings.get(attack, self.crafting)

@@ -119,6 +119,7 @@ class Recipe:
     smoothing: float = 0.1  # of the labels
     shift: int = 4  # random crops move this many pixels either way
     brightness: bool = False  # augment with a random gain and offset
+    noise: bool = False  # augment chips with Gaussian noise of a random strength
     precision: Precision = "float32"  # of the layers; weights and their updates stay float32
 
     def __post_init__(self) -> None:

@@ -11,9 +11,10 @@ from safetensors.numpy import save_file
 from scipy.special import expit
 
 from fbua_jax import InputError, Model, Output, models, train
+from fbua_jax.auditing import hardening
+from fbua_jax.auditing.options import HardenOptions
 from fbua_jax.evaluate import detect
 from fbua_jax.jobs.datasets import Data, in_memory
-from fbua_jax.jobs.detectors import hardened_detector
 from fbua_jax.jobs.store import Store
 from fbua_jax.jobs.training import trained
 from fbua_jax.losses import task_loss
@@ -155,7 +156,7 @@ def test_hardening_changes_a_saved_detector_within_its_budget(tmp_path):
     split = in_memory("sea", scenes)
     data = Data("sea", scenes.classes, Preprocessing(64), split, split)
     base = trained("toys:Spotter", data, SceneRecipe(epochs=3, batch=8, rate=0.01), 0, store)
-    hardened = hardened_detector(base, 0.1, 0, store, epochs=4)
+    hardened, _ = hardening.hardened(base, HardenOptions(eps=("0.1",), epochs=4), store)
     assert models.read_card(store.run(hardened.job)).training["defence"] == "pgd"
     batch = detect.letterbox(scenes, range(16), (64, 64))
     batch = replace(batch, ids=np.arange(16))

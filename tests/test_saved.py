@@ -115,7 +115,7 @@ def test_saved_model_comes_back_whole(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 3}, "Upgrade"),
+        ({"format": 4}, "Upgrade"),
         ({"classes": ["a", "b"]}, "another architecture"),
         ({"architecture": "os:abort"}, "--allow os:abort"),
         ({"preprocessing": 3}, "damaged"),

@@ -9,7 +9,6 @@ from fbua_jax.auditing.scene_attacks import defending_attack
 from fbua_jax.core.types import Model
 from fbua_jax.errors import import_extra, require, require_known
 from fbua_jax.jobs import arguments
-from fbua_jax.jobs.detectors import hardened_detector
 from fbua_jax.jobs.engine import require_fit
 from fbua_jax.jobs.models import OpenModel
 from fbua_jax.jobs.outputs import model_files
@@ -17,7 +16,7 @@ from fbua_jax.jobs.scene_data import in_tiles
 from fbua_jax.jobs.store import Store
 from fbua_jax.jobs.training import has_card, trained_further
 from fbua_jax.models.external.interface import External
-from fbua_jax.presets import DETECTOR_HARDENING, DETECTOR_TUNING, PRESETS
+from fbua_jax.presets import DETECTOR, DETECTOR_HARDENING, DETECTOR_TUNING, PRESETS
 from fbua_jax.settings import Hardening, Recipe, given, show_eps
 from fbua_jax.train.defences import DEFENCES, defence_epochs, named_defence
 from fbua_jax.train.detector_defences import DETECTOR_DEFENCES
@@ -57,13 +56,15 @@ def _hardened_detector(
     if name not in DETECTOR_DEFENCES:
         attack = defending_attack(name, DETECTOR_DEFENCES)
         name = attack.name
-    eps, data = arguments.budgets(options.eps)[0], base.data
-    in_parts = replace(base, data=replace(data, training=in_tiles(data.train)))
-    choices = options.epochs, attack, options.batch, options.rate
-    model = hardened_detector(in_parts, eps, options.seed, store, name, *choices)
-    epochs = options.epochs or DETECTOR_TUNING.epochs
-    return replace(model, data=data), (
-        f"Trained further for {epochs} epochs with --defence {name}, at {show_eps(eps)}."
+    hardening, data = Hardening(name, arguments.budgets(options.eps)[0]), base.data
+    recipe = _with_choices(DETECTOR_TUNING, options)
+    if not base.network or base.network.architecture != DETECTOR:
+        recipe = replace(recipe, window=None)  # YOLOv3 sees too far to learn from small windows
+    parts = in_tiles(data.train)
+    model = trained_further(base, parts, recipe, options.seed, store, name, hardening, attack)
+    return model, (
+        f"Trained further for {recipe.epochs} epochs with --defence {name}, "
+        f"at {show_eps(hardening.eps)}."
     )
 
 
@@ -116,4 +117,8 @@ def _recipe(model: OpenModel, defence: str, options: HardenOptions) -> Recipe:
     usual = PRESETS["cpu"].recipe_of(architecture, model.data.simulated)
     epochs = defence_epochs(defence, usual.epochs)
     usual = replace(usual, epochs=epochs, rate=_ONNX_RATE if model.kind == "onnx" else usual.rate)
-    return replace(usual, **given(epochs=options.epochs, batch=options.batch, rate=options.rate))
+    return _with_choices(usual, options)
+
+
+def _with_choices[R: Recipe](recipe: R, options: HardenOptions) -> R:
+    return replace(recipe, **given(epochs=options.epochs, batch=options.batch, rate=options.rate))

@@ -7,7 +7,17 @@ from typing import Literal, Self, get_args
 
 from fbua_jax.errors import InputError, require, require_known
 from fbua_jax.jobs.options import AnyOptions
-from fbua_jax.settings import CELL, SIGMA, Effort, Hardening, Norm, check_seed, check_sigma
+from fbua_jax.presets import DETECTOR_HARDENING
+from fbua_jax.settings import (
+    CELL,
+    SIGMA,
+    Effort,
+    Hardening,
+    Norm,
+    check_seed,
+    check_sigma,
+    show_eps,
+)
 
 Rung = Literal["natural", "controls", "transfer", "query", "white_box", "per_image", "certified"]
 ACCESS: dict[Rung, str] = {  # what the attacker has, least first
@@ -157,12 +167,13 @@ class HardenOptions(AuditOptions):
     def for_a(self, detector: bool) -> Self:
         """With the defaults of that kind of model."""
         if detector:
-            return replace(self, eps=self.eps or ("8/255",))
+            return replace(self, eps=self.eps or (show_eps(DETECTOR_HARDENING.eps),))
         require(
             self.norm == "linf" or self.defence in ("corruptions", "smoothing"),
             "This defence trains in the linf norm. Audit the result in l2.",
         )
-        return replace(self, eps=self.eps or ("16/255",), defence=self.defence or Hardening.defence)
+        eps = self.eps or (show_eps(Hardening.eps),)
+        return replace(self, eps=eps, defence=self.defence or Hardening.defence)
 
     def check(self) -> None:
         super().check()

@@ -8,7 +8,7 @@ from tyro.conf import Positional, Suppress, arg
 
 from fbua_jax.auditing.options import AuditOptions, HardenOptions
 from fbua_jax.errors import require
-from fbua_jax.jobs.options import ChipOptions, SceneOptions
+from fbua_jax.jobs.options import Care, ChipOptions, SceneOptions
 from fbua_jax.presets import PresetName
 from fbua_jax.settings import Condition, Filter, Norm, Unlabelled
 from fbua_jax.studies.options import ShipOptions, TransferOptions
@@ -51,7 +51,7 @@ class Ships(OnHosts, ShipOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(OnHosts, ChipOptions, SceneOptions):
+class Train(OnHosts, Care, ChipOptions, SceneOptions):
     """Train a classifier or a detector. Run it again to resume."""
 
     data: str
@@ -70,8 +70,6 @@ class Train(OnHosts, ChipOptions, SceneOptions):
     """Images a step, over all devices."""
     rate: float | None = None
     """The peak learning rate."""
-    brightness: bool = False
-    """Train a classifier with brightness augmentation."""
     seed: int = 0
     weights: Suppress[Path | None] = None
     allow: Suppress[tuple[str, ...]] = ()

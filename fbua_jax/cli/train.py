@@ -78,16 +78,17 @@ def _classifier(name: str, options: Train, store: Store) -> OpenModel:
         options.width is options.unlabelled is None, "--width and --unlabelled apply to detectors."
     )
     preset, data = PRESETS[options.preset], open_chips(options.data, options, store)
-    recipe = preset.recipe_of(name, data.simulated, options.epochs, options.brightness)
+    recipe = preset.recipe_of(name, data.simulated, options.epochs)
     recipe = _with_choices(recipe, options)
-    return trained_classifier(name, data, preset, recipe, options, options.seed, store)
+    return trained_classifier(name, data, preset, recipe, options, options.seed, store, options)
 
 
 def _detector(name: str, options: Train, store: Store) -> OpenModel:
     require(
         options.condition == "standard"
-        and not (options.brightness or options.resize or options.pad or options.channels),
-        "--condition, --brightness, --resize, --pad and --channels apply to classifiers.",
+        and not (options.is_careful or options.resize or options.pad or options.channels),
+        "--condition, --brightness, --noise, --standardise, --resize, --pad and --channels apply "
+        "to classifiers.",
     )
     preset = detector_preset(options.preset, options.data, options, options.epochs, name)
     preset = replace(preset, recipe=_with_choices(preset.recipe, options))

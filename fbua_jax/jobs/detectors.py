@@ -1,21 +1,19 @@
-"""How a detector is trained and hardened: a preset, with the user's choices in place of its own."""
+"""How a detector is trained: a preset, with the user's choices in place of its own."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from fbua_jax import presets
-from fbua_jax.attacks import Method
 from fbua_jax.core.devices import chosen_precision
 from fbua_jax.errors import require
 from fbua_jax.jobs.datasets import Data, simulated_world
 from fbua_jax.jobs.models import OpenModel
 from fbua_jax.jobs.options import SceneOptions
 from fbua_jax.jobs.store import Store
-from fbua_jax.jobs.training import normalised, trained, trained_further
+from fbua_jax.jobs.training import normalised, trained
 from fbua_jax.models.backbone import backbone_file
-from fbua_jax.presets import BACKBONE, DETECTOR, DETECTOR_HARDENING, PresetName, ShipPreset
+from fbua_jax.presets import BACKBONE, DETECTOR, PresetName, ShipPreset
 from fbua_jax.settings import check_scene_size, given
-from fbua_jax.train.detector_defences import detector_defence
 
 
 def detector_preset(
@@ -66,35 +64,3 @@ def trained_detector(
         backbone=backbone,
         **given(width=widths.get(name), fixed_stem=backbone and True),
     )
-
-
-def hardened_detector(
-    base: OpenModel,
-    eps: float | None,
-    seed: int,
-    store: Store,
-    defence: str | None = None,
-    epochs: int | None = None,
-    attack: Method | None = None,
-    batch: int | None = None,
-    rate: float | None = None,
-) -> OpenModel:
-    """Plan to train a detector of ours further on its training scenes, while it is attacked.
-
-    Args:
-        base: The detector, open on its data.
-        eps: The budget, as a root mean square; 8/255 by default.
-        seed: Of the augmentation and the attack.
-        store: Keeps the result.
-        defence: `pgd`, which is the default, `noe` or `none`; or the name of `attack`.
-        epochs: In place of the recipe's, as are `batch` and `rate`.
-        attack: Is trained against in place of a built-in defence, within an L-infinity budget.
-    """
-    hardening = replace(DETECTOR_HARDENING, **given(defence=defence, eps=eps))
-    if attack is None:
-        detector_defence(hardening.defence)  # refuses an unknown one before any work
-    recipe = replace(presets.DETECTOR_TUNING, **given(epochs=epochs, batch=batch, rate=rate))
-    if not base.network or base.network.architecture != DETECTOR:
-        recipe = replace(recipe, window=None)  # YOLOv3 sees too far to learn from small windows
-    split, name = base.data.train, hardening.defence
-    return trained_further(base, split, recipe, seed, store, name, hardening, attack)

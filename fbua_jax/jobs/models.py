@@ -199,8 +199,8 @@ def require_kind(network: Network, detector: bool) -> None:
 
 def defence_of(network: Network, training: Mapping[str, Any]) -> str:
     """Name a training's defence. A detector's usual recipe has a random gain, so that is none."""
-    brightness = "brightness" if training.get("brightness") and not network.detects else ""
-    return str(training.get("defence", brightness))
+    care = [name for name in ("brightness", "noise") if training.get(name) and not network.detects]
+    return str(training.get("defence", "+".join(care + ["standardised"] * network.standardises)))
 
 
 def code_of(network: Network) -> str:

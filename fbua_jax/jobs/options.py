@@ -62,6 +62,25 @@ class ChipOptions(InputOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Care:
+    """What careful people add to a classifier's training. In a study, it is for the victims."""
+
+    brightness: bool = False
+    """Train with a random gain and offset."""
+    noise: bool = False
+    """Train with Gaussian noise, of a random deviation up to 0.05."""
+    standardise: bool = False
+    """Have the model bring each chip to mean 0 and deviation 1, after any perturbation."""
+
+    @property
+    def is_careful(self) -> bool:
+        return self.brightness or self.noise or self.standardise
+
+
+NO_CARE = Care()
+
+
+@dataclass(frozen=True, kw_only=True)
 class SceneOptions(InputOptions):
     width: float | None = None
     """For a detector trained here: its layers' width, as a share of the published one."""

@@ -19,7 +19,7 @@ from fbua_jax.errors import require
 from fbua_jax.jobs.crafting import attack_settings
 from fbua_jax.jobs.datasets import Data, Split
 from fbua_jax.jobs.models import OpenModel, code_of, defence_of, require_kind
-from fbua_jax.jobs.options import InputOptions
+from fbua_jax.jobs.options import NO_CARE, Care, InputOptions
 from fbua_jax.jobs.schedule import worth_sharing
 from fbua_jax.jobs.store import SCRATCH, Job, Store
 from fbua_jax.models.backbone import read_backbone, with_backbone
@@ -125,11 +125,14 @@ def trained_classifier(
     options: InputOptions,
     seed: int,
     store: Store,
+    care: Care = NO_CARE,
 ) -> OpenModel:
     """Plan the training of a classifier, at the size and normalisation that the user asks for."""
     size = options.enlarged or preset.size_of(name, data.preprocessing.size)
-    recipe = replace(recipe, precision=chosen_precision(options.precision))
-    return trained(name, data, recipe, seed, store, size, normalised(data, options))
+    precision = chosen_precision(options.precision)
+    recipe = replace(recipe, brightness=care.brightness, noise=care.noise, precision=precision)
+    chosen = given(standardise=care.standardise or None)
+    return trained(name, data, recipe, seed, store, size, normalised(data, options), **chosen)
 
 
 def trained_further(

@@ -36,6 +36,7 @@ from fbua_jax.settings import (
 BUILT_IN = {**CLASSIFIERS, "resnet_fpn": ResNetFpn, "yolov3": YoloV3}
 _CACHED_PIXELS = 4 * 224**2  # of the images whose activations stay in cache, unless a module says
 _MOST_PIXELS = 16 * 224**2  # bounds memory, whatever a module asks for
+_LEAST_VARIANCE = 255.0**-2  # so that a flat image is not divided by zero
 _ACCELERATOR_BATCH, _ACCELERATOR_PIXELS = 256, 64 * 224**2  # enough to fill one, in a few GB
 
 
@@ -56,7 +57,7 @@ class Network:
     size: Size  # of the module's input; images are enlarged to it
     preprocessing: Preprocessing
     tuned: bool
-    options: tuple[tuple[str, Any], ...] = ()  # what the module was given beside its classes
+    options: tuple[tuple[str, Any], ...] = ()  # `standardise`, and what the module was given
     frozen: bool = False
     precision: Precision = "float32"
 
@@ -79,6 +80,11 @@ class Network:
     @property
     def prefrozen(self) -> bool:
         return getattr(self.module, "prefrozen", False)
+
+    @property
+    def standardises(self) -> bool:
+        """Whether it brings each image to mean 0 and deviation 1."""
+        return bool(dict(self.options).get("standardise"))
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -154,6 +160,8 @@ class Network:
                 f"got {list(images.shape)}.",
             )
             images = resize(images, self.size)
+        if self.standardises:
+            return jax.nn.standardize(images, (1, 2, 3), epsilon=_LEAST_VARIANCE)
         return (images - self.preprocessing.mean) / self.preprocessing.std
 
 
@@ -183,10 +191,20 @@ def build(
     )
     size = as_size(size, "--size")
     preprocessing = preprocessing or Preprocessing(crop=size)
-    module = _module(name, num_classes, Feeding(preprocessing, size), **options)
+    for_module = {key: x for key, x in options.items() if key != "standardise"}
+    module = _module(name, num_classes, Feeding(preprocessing, size), **for_module)
     tuned = on_cpu() if tuned is None else tuned
     hashable = {key: tuple(x) if isinstance(x, list) else x for key, x in options.items()}
     network = Network(name, module, size, preprocessing, tuned, tuple(hashable.items()))
+    if network.standardises:
+        require(
+            not (network.detects or network.torch),
+            f"--standardise is for Linen classifiers. Do it inside {name}.",
+        )
+        require(
+            (preprocessing.mean, preprocessing.std) == (0, 1),
+            "--standardise takes the place of --mean and --std.",
+        )
     if network.detects:
         for side in sides(size):
             check_scene_size(side)
@@ -241,7 +259,8 @@ def create(
     `name` is a built-in or `package.module:name`. `preprocessing` describes its images, channels
     included, and `size` is what they are enlarged to; either one sets the other, and with neither
     they are grey and of 88 px. Pass `tuned=False` for plain `lax` layers, which are slow on a CPU
-    but allow forward-mode differentiation.
+    but allow forward-mode differentiation, and `standardise=True` for a classifier that brings each
+    image to mean 0 and deviation 1.
     """
     size = (preprocessing or Preprocessing()).size if size is None else size
     network = build(name, num_classes, size, preprocessing, tuned, **options)

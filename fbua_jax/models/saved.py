@@ -18,7 +18,7 @@ from fbua_jax.models.freezing import freeze
 from fbua_jax.models.network import BUILT_IN, Network, build, network_of
 from fbua_jax.settings import Preprocessing, Size, as_size
 
-FORMAT = 2  # the newest; a model that format 1 can describe is saved in that
+FORMAT = 3  # the newest; a model is saved in the oldest that can describe it
 CARD = "model.json"
 
 
@@ -80,6 +80,8 @@ def save(model: Model, folder: str | os.PathLike[str], training: dict | None = N
 
 def _oldest_format(card: Card) -> int:
     """The first format that can describe the model, so that older releases open it if they can."""
+    if card.options.get("standardise"):
+        return 3
     if isinstance(card.size, tuple) or not fits_format_1(card.preprocessing.saved()):
         return 2
     return 2 if card.architecture == "aconvnet" and card.size < PUBLISHED_SIZE else 1

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from fbua_jax.jobs.options import ChipOptions, InputOptions, SceneOptions
+from fbua_jax.jobs.options import Care, ChipOptions, InputOptions, SceneOptions
 from fbua_jax.presets import PresetName
 from fbua_jax.settings import Norm
 
@@ -43,7 +43,7 @@ class StudyOptions(InputOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransferOptions(StudyOptions, ChipOptions):
+class TransferOptions(Care, StudyOptions, ChipOptions):
     mstar: str | None = None
     """The victims' chips. Without them, victims are trained on a second simulated world."""
     out: Path = Path("runs/transfer")
@@ -54,8 +54,6 @@ class TransferOptions(StudyOptions, ChipOptions):
     """Budgets of the transfer table, in pixel units of [0, 1]. The other studies use the first."""
     norm: Norm = "linf"
     """The budget bounds the largest change (linf) or the root mean square (l2)."""
-    brightness: bool = False
-    """Train the victims with brightness augmentation."""
     subset: Path | None = None
     """A file of chip ids, one a line, to score in place of those that all victims get right."""
 

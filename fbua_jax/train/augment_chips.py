@@ -16,6 +16,7 @@ Draw = Callable[[np.random.Generator, np.ndarray], Batch]  # from rows [steps, b
 
 _GAIN = 1.5
 _OFFSET = 24 / 255
+_NOISE = 0.05  # the largest deviation
 
 
 def chip_batches(chips: Chips, preprocessing: Preprocessing, recipe: Recipe) -> Draw:
@@ -43,6 +44,7 @@ def chip_batches(chips: Chips, preprocessing: Preprocessing, recipe: Recipe) -> 
         images = np.pad(images, reflected, "reflect") if lacking.any() else images
         images = random_crops(rng, images, (height, width)).reshape(*rows.shape, height, width, -1)
         images = random_brightness(rng, images) if recipe.brightness else images
+        images = random_noise(rng, images) if recipe.noise else images
         return Batch(images, chips.labels[rows])
 
     return draw
@@ -59,3 +61,9 @@ def random_brightness(rng: np.random.Generator, images: np.ndarray) -> np.ndarra
     """Give each image a random gain and offset, the same on all its channels."""
     gain, offset = rng.uniform(-1, 1, (2, *images.shape[:-3], 1, 1, 1)).astype(np.float32)
     return np.clip(images * _GAIN**gain + _OFFSET * offset, 0, 1)
+
+
+def random_noise(rng: np.random.Generator, images: np.ndarray) -> np.ndarray:
+    """Add Gaussian noise, of another deviation to each image."""
+    deviations = _NOISE * rng.random((*images.shape[:-3], 1, 1, 1), np.float32)
+    return np.clip(images + deviations * rng.standard_normal(images.shape, np.float32), 0, 1)

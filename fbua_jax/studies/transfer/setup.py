@@ -11,6 +11,7 @@ from fbua_jax.jobs.datasets import Data, open_chips, other_world, simulated_worl
 from fbua_jax.jobs.engine import Engine
 from fbua_jax.jobs.models import OpenModel
 from fbua_jax.jobs.opening import on_data, open_model
+from fbua_jax.jobs.options import NO_CARE, Care
 from fbua_jax.jobs.store import Store
 from fbua_jax.jobs.training import SUBSTITUTE_SEED, VICTIM_SEED, trained_classifier
 from fbua_jax.presets import PRESETS, Preset
@@ -44,10 +45,10 @@ def prepare(options: TransferOptions) -> Plan:
     files = arguments.files(options.perturbation, eps, options.norm, shapes)
     arguments.require_distinct("attacks", [*methods, *[file.name for file in files]])
 
-    def opened(names: Sequence[str], data: Data, seed: int, bright: bool) -> tuple[OpenModel, ...]:
+    def opened(names: Sequence[str], data: Data, seed: int, care: Care) -> tuple[OpenModel, ...]:
         def train(name: str, data: Data) -> OpenModel:
-            recipe = preset.recipe_of(name, data.simulated, options.epochs, bright)
-            return trained_classifier(name, data, preset, recipe, options, seed, store)
+            recipe = preset.recipe_of(name, data.simulated, options.epochs)
+            return trained_classifier(name, data, preset, recipe, options, seed, store, care)
 
         found = [open_model(n, on_data(n, data), options, train) for n in dict.fromkeys(names)]
         arguments.require_distinct("models", [model.name for model in found])
@@ -61,7 +62,7 @@ def prepare(options: TransferOptions) -> Plan:
         return tuple(replace(model, attacked_enlarged=bool(preset.size)) for model in found)
 
     substitutes = opened(
-        options.substitutes or preset.substitutes, substitute_data, SUBSTITUTE_SEED, False
+        options.substitutes or preset.substitutes, substitute_data, SUBSTITUTE_SEED, NO_CARE
     )
     return Plan(
         replace(preset, focus=_focus(preset, methods, [model.name for model in substitutes])),
@@ -70,7 +71,7 @@ def prepare(options: TransferOptions) -> Plan:
         eps,
         methods,
         files,
-        opened(options.victims or preset.victims, data, VICTIM_SEED, options.brightness),
+        opened(options.victims or preset.victims, data, VICTIM_SEED, options),
         substitutes,
         _pinned(options.subset, data) if options.subset else None,
     )
