@@ -122,6 +122,7 @@ def _kernel_gradient(g: Array, x: Array, k: int, stride: int, padding: Padding) 
         (low, (g.shape[axis] - 1) * stride + k - x.shape[axis] - low)
         for axis, (low, _) in enumerate(padding, 1)
     ]
-    swapped = x.transpose(3, 1, 2, 0), g.transpose(1, 2, 0, 3)
+    # Or the loop that made `x` would be run again inside the transpose, one number at a time.
+    swapped = unfused(x).transpose(3, 1, 2, 0), g.transpose(1, 2, 0, 3)
     gradient = lax.conv_general_dilated(*swapped, (1, 1), sides, None, (stride,) * 2, _LAYOUT)
     return gradient.transpose(1, 2, 0, 3)
