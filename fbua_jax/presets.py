@@ -174,14 +174,14 @@ _SHIP_PRESETS: dict[PresetName, ShipPreset] = {
 DETECTOR = "resnet_fpn"  # what `fbua train` makes of scenes
 BACKBONE = "timm/resnet18.a1_in1k"  # its first weights, on the Hugging Face Hub
 DETECTOR_SIZE = 448
-_DETECTOR_RECIPE = SceneRecipe(epochs=120, batch=8, rate=1.5e-3, window=224)
+_DETECTOR_RECIPE = SceneRecipe(epochs=55, batch=8, rate=1.5e-3, window=224)
 DETECTOR_RECIPES: dict[PresetName, SceneRecipe] = {
     "quick": replace(_DETECTOR_RECIPE, epochs=28),
     "cpu": _DETECTOR_RECIPE,
     "paper": replace(_DETECTOR_RECIPE, epochs=400),
 }
 DETECTOR_HARDENING = Hardening("pgd", 8 / 255)
-DETECTOR_TUNING = replace(_DETECTOR_RECIPE, epochs=40, rate=1e-3)  # of its hardening
+DETECTOR_TUNING = replace(_DETECTOR_RECIPE, epochs=14, rate=1e-3)  # of its hardening
 
 
 def ship_preset(name: PresetName, simulated: bool) -> ShipPreset:

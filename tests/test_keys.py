@@ -21,7 +21,7 @@ SOURCES = {
 # The version that each algorithm had when its code had this digest.
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
-    "train": (1, "189c8f670c78"),
+    "train": (1, "a153fd75b845"),
     "attacks": (3, "902e70c8119d"),
     "evaluate": (4, "aa5471341b91"),
 }

@@ -22,7 +22,7 @@ def _against(attack: PerImage, cost: float) -> Defence:
 
 
 DETECTOR_DEFENCES = {
-    "pgd": _against(attacks.pgd(2), 2.3),
+    "pgd": _against(attacks.pgd(1), 1.7),
     "noe": _against(attacks.noe(2, 4, whole_budget=True), 3.3),
     "none": DEFENCES["none"],
 }
