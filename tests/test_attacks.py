@@ -12,7 +12,7 @@ from toys import CROP, linear, random_batch
 
 from fbua_jax import Batch, InputError, Threat, attacks, compile_step, models, objectives
 from fbua_jax.attacks.crafting import craft
-from fbua_jax.attacks.smooth import layout
+from fbua_jax.attacks.layout import layout
 from fbua_jax.data import Chips
 from fbua_jax.settings import Crafting
 
@@ -211,8 +211,8 @@ def test_smooth_uap_is_smooth_deepens_the_shadow_and_is_chosen_by_the_last_model
         return np.asarray(state.delta), np.asarray(state.memory.deltas)
 
     delta, runs = crafted(ensemble[:2])
-    assert np.corrcoef(delta[1:].ravel(), delta[:-1].ravel())[0, 1] > 0.7
-    assert delta[8:20, 24:40].mean() < 0 < delta[:, :12].mean() and abs(delta).max() <= eps
+    assert np.corrcoef(delta[1:48].ravel(), delta[:47].ravel())[0, 1] > 0.7
+    assert delta[8:20, 24:40].mean() < 0 < delta[:48, :12].mean() and abs(delta).max() <= eps
     judged = [objectives.cosine(ensemble[1], run, batch).mean() for run in runs]
     np.testing.assert_array_equal(delta, runs[np.argmin(judged)])
     np.testing.assert_array_equal(crafted(ensemble[::2])[1], runs)
@@ -242,11 +242,29 @@ def test_controls_have_their_stated_distributions():
         assert np.sqrt((delta**2).mean()) == pytest.approx(eps, rel=1e-4)
 
 
-def test_the_layout_finds_each_channels_shadow_in_an_oblong_chip():
-    chip = np.full((30, 60, 2), [0.2, 0.6], np.float32)
-    chip[5:15, 40:55, 0] = chip[15:25, 5:20, 1] = 0.05
-    found = np.asarray(layout(chip))
-    assert found[[10, 20], [47, 12]].tolist() == [[-1, 1], [1, -1]]
+def vehicle_chip():
+    """The shadow's centre is in row 20, and the target's in row 50."""
+    chip = np.full((88, 88, 1), 0.2, np.float32)
+    chip[10:31, 34:55], chip[42:59, 34:55] = 0.05, 0.8
+    return chip
+
+
+def test_the_layout_is_a_dark_patch_on_bright_ground_with_stripes_in_front():
+    found = np.asarray(layout(vehicle_chip(), 16 / 255))[..., 0]
+    assert (found[10:38, 34:55] == -1).all() and (found[44:50, 38:50] == -0.5).all()
+    assert (found[:60, :24] == 1).all() and (found[:60, 65:] == 1).all()
+    front = found[66:]
+    np.testing.assert_array_equal(front[1:, 1:], front[:-1, :-1])
+    np.testing.assert_array_equal(front[:, 2:], -front[:, :-2])
+    assert (np.asarray(layout(vehicle_chip(), 8 / 255))[66:] == 1).all()
+
+
+def test_the_layout_turns_with_each_channel_and_is_zero_with_no_shadow():
+    chip = vehicle_chip()
+    channels = np.c_[chip, 3 * np.rot90(chip), np.maximum(chip, 0.2), 0 * chip]
+    found = np.asarray(layout(channels, 8 / 255))
+    assert (found[..., 1] == np.rot90(found[..., 0])).mean() > 0.995
+    assert found[..., 0].any() and not found[..., 2:].any()
 
 
 def test_the_compiled_step_refuses_grey_levels():

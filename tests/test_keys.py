@@ -22,7 +22,7 @@ SOURCES = {
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
     "train": (1, "a153fd75b845"),
-    "attacks": (3, "902e70c8119d"),
+    "attacks": (4, "9a417da5cbdb"),
     "evaluate": (4, "aa5471341b91"),
 }
 

@@ -1,18 +1,17 @@
-"""The project's own attack. What transfers between SAR classifiers is smooth, and what moves them
-most is a deeper shadow on brighter ground."""
+"""The project's own attack: a fixed layout, which smooth steps fit to the substitutes."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fbua_jax import objectives
 from fbua_jax.attacks.controls import control
 from fbua_jax.attacks.gradient_uap import initial_state, mean_gradient
+from fbua_jax.attacks.layout import layout
 from fbua_jax.core.devices import on_cpu, total
 from fbua_jax.core.resizing import along_axes, blurring
 from fbua_jax.core.threat import Threat
@@ -20,9 +19,7 @@ from fbua_jax.core.types import Attack, Batch, Delta, Info, Models, Shape, State
 
 _STARTS = "offset_down", "offset_up", "smooth", "smooth"  # of δ on the target
 _GRIDS, _STEPS_A_GRID = (12, 24), 16
-_SHADOW, _TARGET = 0.94, 1.25  # a mean chip's brightness, as a share of its median
-_SPECKLE = 1 / 30  # of the side: the blur that evens a mean chip out
-_PULL = 0.5  # of the layout, beside a gradient whose root mean square is one
+_PULL = 1.0  # of the layout, beside a gradient whose root mean square is one
 _RATE, _MOMENTUM = 0.3, 0.7
 
 
@@ -52,7 +49,7 @@ def smooth_uap(threat: Threat) -> Attack:
     ) -> tuple[State, Info]:
         runs = state.memory
         chips = runs.chips + total(jnp.tensordot(batch.weights, batch.images, 1), axis_name)
-        wanted, stage = layout(chips), state.count // _STEPS_A_GRID
+        wanted, stage = layout(chips, state.eps), state.count // _STEPS_A_GRID
         down, across = (
             jnp.stack([blurring(grid, side) for grid in _GRIDS]).take(stage, 0, mode="clip")
             for side in state.delta.shape[:2]
@@ -60,7 +57,7 @@ def smooth_uap(threat: Threat) -> Attack:
 
         def advance(run: tuple[Delta, Delta]) -> tuple[Delta, Delta, Array, Info]:
             delta, velocity = run
-            delta = jnp.where((state.count == 0) & (wanted != 0), state.eps * wanted, delta)
+            delta = jnp.where((state.count == 0) & (abs(wanted) == 1), state.eps * wanted, delta)
             judged, loss, gradient = _losses_and_gradient(model, delta, batch, axis_name)
             slope, info = along_axes(gradient, down, across), Info(loss, gradient)
             slope /= jnp.sqrt((slope**2).mean()) + 1e-30
@@ -76,19 +73,6 @@ def smooth_uap(threat: Threat) -> Attack:
         return replace(state, delta=delta, count=state.count + 1, memory=runs), info
 
     return Attack(init, step, steps=_STEPS_A_GRID * len(_GRIDS))
-
-
-def layout(chips: Delta) -> Delta:
-    """From a sum of chips: −1 on their shadow, 1 on the ground, and 0 on the target."""
-    even = along_axes(chips, _gaussian_blur(chips.shape[0]), _gaussian_blur(chips.shape[1]))
-    ground = jnp.median(even, (0, 1), keepdims=True)  # each channel has its own brightness
-    return jnp.select([even < _SHADOW * ground, even > _TARGET * ground], [-1.0, 0.0], 1.0)
-
-
-def _gaussian_blur(side: int) -> np.ndarray:
-    pixels = np.arange(side)
-    weights = np.exp(-0.5 * ((pixels[:, None] - pixels) / (_SPECKLE * side)) ** 2)
-    return weights / weights.sum(1, keepdims=True)
 
 
 def _losses_and_gradient(

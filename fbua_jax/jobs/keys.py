@@ -20,7 +20,7 @@ from fbua_jax.core.types import Attack, Batch, Images, Model, Shape
 type Algorithm = Literal["simulate", "train", "attacks", "evaluate"]
 
 # Raise one when the same settings would give another result. tests/test_keys.py sees to it.
-VERSIONS: dict[Algorithm, int] = {"simulate": 2, "train": 1, "attacks": 3, "evaluate": 4}
+VERSIONS: dict[Algorithm, int] = {"simulate": 2, "train": 1, "attacks": 4, "evaluate": 4}
 
 
 def key(settings: Mapping[str, Any], algorithms: Iterable[Algorithm], inputs: Sequence[str]) -> str:
