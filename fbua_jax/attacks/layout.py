@@ -1,6 +1,6 @@
-"""The pattern that `smooth_uap` is drawn to, placed by where a mean chip has its shadow and target.
+"""Patterns that attacks start from, placed by where a mean chip has its shadow and target.
 
-Its measures were chosen on development victims. They are in units of the distance from the
+The layout's measures were chosen on development victims. Their unit is the distance from the
 shadow's centre (0) to the target's (1), so they hold for any size of chip and direction of look.
 """
 
@@ -30,8 +30,18 @@ def layout(chips: Delta, eps: Any) -> Delta:
     stripes are for models that ignore brightness. Values are ±1, but ±0.5 on the target. A channel
     that shows no shadow or no target is 0.
     """
-    even = along_axes(chips, *map(_gaussian_blur, chips.shape[:2]))
-    return jax.vmap(_of_channel, (2, None), 2)(even, eps)
+    return jax.vmap(_of_channel, (2, None), 2)(_evened(chips), eps)
+
+
+def regions(chips: Delta) -> Delta:
+    """From a sum of chips: −1 on their shadow, 1 on the ground, and 0 on the target."""
+    even = _evened(chips)
+    ground = jnp.median(even, (0, 1), keepdims=True)  # each channel has its own brightness
+    return jnp.select([even < _SHADOW * ground, even > _TARGET * ground], [-1.0, 0.0], 1.0)
+
+
+def _evened(chips: Delta) -> Delta:
+    return along_axes(chips, *map(_gaussian_blur, chips.shape[:2]))
 
 
 def _of_channel(even: Array, eps: Any) -> Array:

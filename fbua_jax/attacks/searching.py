@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fbua_jax.attacks.controls import control
-from fbua_jax.attacks.smooth import layout
+from fbua_jax.attacks.layout import regions
 from fbua_jax.core.threat import Threat, is_eight_bit, whole_levels
 from fbua_jax.data import Chips
 from fbua_jax.errors import require
@@ -19,7 +19,7 @@ _BLOCK_VALUES = 2**22  # of the changed images held at once
 _USUAL_MARGIN = 4.5  # scores are scaled to this, so that no model's softmax is saturated or flat
 _NAN = "A model gave NaN as a class score."
 
-_layout = jax.jit(layout)
+_regions = jax.jit(regions)
 _is_eight_bit = jax.jit(is_eight_bit)
 _whole_levels = jax.jit(whole_levels)
 
@@ -88,7 +88,7 @@ class Sample(NamedTuple):
     def starts(self, threat: Threat, seed: int, fields: int) -> list[np.ndarray]:
         """Where to start: the shadow layout and offsets, each way, and smooth fields."""
         shape, key = self.images.shape[1:], jax.random.key(seed)
-        shadow = threat.eps * np.broadcast_to(_layout(self.images.mean(0)), shape)
+        shadow = threat.eps * np.broadcast_to(_regions(self.images.mean(0)), shape)
         up = np.full(shape, threat.eps, np.float32)
         drawn = [
             control("smooth", jax.random.fold_in(key, n), shape, threat) for n in range(fields)
