@@ -12,7 +12,7 @@ from toys import CROP, linear, random_batch
 
 from fbua_jax import Batch, InputError, Threat, attacks, compile_step, models, objectives
 from fbua_jax.attacks.crafting import craft
-from fbua_jax.attacks.layout import layout
+from fbua_jax.attacks.layout import layout, regions
 from fbua_jax.data import Chips
 from fbua_jax.settings import Crafting
 
@@ -240,6 +240,13 @@ def test_controls_have_their_stated_distributions():
     for name in attacks.CONTROLS:
         delta = np.asarray(attacks.control(name, KEY, (88, 88, 1), Threat(eps, "l2")))
         assert np.sqrt((delta**2).mean()) == pytest.approx(eps, rel=1e-4)
+
+
+def test_the_regions_find_each_channels_shadow_in_an_oblong_chip():
+    chip = np.full((30, 60, 2), [0.2, 0.6], np.float32)
+    chip[5:15, 40:55, 0] = chip[15:25, 5:20, 1] = 0.05
+    found = np.asarray(regions(chip))
+    assert found[[10, 20], [47, 12]].tolist() == [[-1, 1], [1, -1]]
 
 
 def vehicle_chip():

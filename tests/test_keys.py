@@ -22,7 +22,7 @@ SOURCES = {
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
     "train": (1, "a153fd75b845"),
-    "attacks": (4, "0128b3c9cf04"),
+    "attacks": (4, "f8ed38aab157"),
     "evaluate": (4, "aa5471341b91"),
 }
 

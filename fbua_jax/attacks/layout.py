@@ -30,23 +30,24 @@ def layout(chips: Delta, eps: Any) -> Delta:
     stripes are for models that ignore brightness. Values are ±1, but ±0.5 on the target. A channel
     that shows no shadow or no target is 0.
     """
-    return jax.vmap(_of_channel, (2, None), 2)(_evened(chips), eps)
+    return jax.vmap(_of_channel, (2, 2, None), 2)(*_shadow_and_target(chips), eps)
 
 
 def regions(chips: Delta) -> Delta:
     """From a sum of chips: −1 on their shadow, 1 on the ground, and 0 on the target."""
-    even = _evened(chips)
+    shadow, target = _shadow_and_target(chips)
+    return jnp.select([shadow > 0, target > 0], [-1.0, 0.0], 1.0)
+
+
+def _shadow_and_target(chips: Delta) -> tuple[Delta, Delta]:
+    """How far each pixel is darker than the shadow's threshold, and brighter than the target's."""
+    even = along_axes(chips, *map(_gaussian_blur, chips.shape[:2]))
     ground = jnp.median(even, (0, 1), keepdims=True)  # each channel has its own brightness
-    return jnp.select([even < _SHADOW * ground, even > _TARGET * ground], [-1.0, 0.0], 1.0)
+    return jax.nn.relu(_SHADOW * ground - even), jax.nn.relu(even - _TARGET * ground)
 
 
-def _evened(chips: Delta) -> Delta:
-    return along_axes(chips, *map(_gaussian_blur, chips.shape[:2]))
-
-
-def _of_channel(even: Array, eps: Any) -> Array:
-    ground, pixels = jnp.median(even), np.indices(even.shape)
-    shadow, target = jax.nn.relu(_SHADOW * ground - even), jax.nn.relu(even - _TARGET * ground)
+def _of_channel(shadow: Array, target: Array, eps: Any) -> Array:
+    pixels = np.indices(shadow.shape)
     first, last = (
         (pixels * weights[None]).sum((1, 2), keepdims=True) / (weights.sum() + 1e-30)
         for weights in (shadow, target)
@@ -56,7 +57,7 @@ def _of_channel(even: Array, eps: Any) -> Array:
     along, aside = y * down + x * across, x * down - y * across
     outside = ((along - _PATCH_CENTRE) / _PATCH_REACH) ** 4 + (aside / _PATCH_HALF_WIDTH) ** 4
     is_striped = (along > _FOREGROUND) & (eps >= _STRIPED_FROM)
-    signs = jnp.select([outside < 1, is_striped], [-1.0, _stripes(*even.shape)], 1.0)
+    signs = jnp.select([outside < 1, is_striped], [-1.0, _stripes(*shadow.shape)], 1.0)
     is_found = shadow.any() & target.any() & (squared >= 1)
     return is_found * signs * jnp.where(target > 0, _ON_TARGET, 1)
 
