@@ -1,11 +1,11 @@
-"""The three sizes of each study. Nothing here imports JAX."""
+"""The sizes of each study. Nothing here imports JAX."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fbua_jax.settings import Crafting, Hardening, Recipe, SceneRecipe, Size
 
-PresetName = Literal["quick", "cpu", "paper"]
+PresetName = Literal["quick", "cpu", "gpu", "paper"]
 
 EIGHT = (
     "alexnet",
@@ -90,6 +90,17 @@ PRESETS: dict[PresetName, Preset] = {
         simulated_share=0.5,
         craftings=_FEW_CHIPS,
     ),
+    "gpu": Preset(
+        victims=EIGHT,
+        substitutes=EIGHT,
+        attacks=FIVE,
+        focus=_PAPERS_THREE,
+        seeds=(0, 1, 2),
+        recipe=replace(_SGD, epochs=40),
+        recipes={"squeezenet": _ADAMW["squeezenet"]},  # so little SGD leaves it under-trained
+        craftings=_FEW_CHIPS,
+        size=224,
+    ),
     "paper": Preset(
         victims=EIGHT,
         substitutes=EIGHT,
@@ -155,6 +166,18 @@ _SHIP_PRESETS: dict[PresetName, ShipPreset] = {
         sample=48,
         crafting=Crafting(steps=100, batch=8),
     ),
+    "gpu": ShipPreset(
+        size=416,
+        width=0.5,
+        recipe=SceneRecipe(epochs=120, batch=16),
+        fold_epochs=80,
+        tuning_epochs=3,
+        folds=3,
+        rounds=3,
+        candidates=8,
+        sample=96,
+        crafting=Crafting(batch=16),
+    ),
     "paper": ShipPreset(
         size=416,
         width=1,
@@ -178,6 +201,7 @@ _DETECTOR_RECIPE = SceneRecipe(epochs=55, batch=8, rate=1.5e-3, window=224)
 DETECTOR_RECIPES: dict[PresetName, SceneRecipe] = {
     "quick": replace(_DETECTOR_RECIPE, epochs=28),
     "cpu": _DETECTOR_RECIPE,
+    "gpu": replace(_DETECTOR_RECIPE, epochs=120),
     "paper": replace(_DETECTOR_RECIPE, epochs=400),
 }
 DETECTOR_HARDENING = Hardening("pgd", 8 / 255)

@@ -17,7 +17,7 @@ ShipStudyName = Literal["attacks", "budgets", "defence", "generalisation"]
 @dataclass(frozen=True, kw_only=True)
 class StudyOptions(InputOptions):
     preset: PresetName = "quick"
-    """quick takes minutes, cpu hours, and paper needs GPUs."""
+    """quick takes minutes and cpu hours; gpu is for one GPU, and paper for several."""
     attack: tuple[str, ...] = ()
     """Built-in names replace the preset's attacks; package.module:name joins them."""
     perturbation: tuple[Path, ...] = ()
