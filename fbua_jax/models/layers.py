@@ -37,7 +37,8 @@ class BatchNorm(nn.Module):
     momentum: float = _MOMENTUM  # of the running statistics
 
     @nn.compact
-    def __call__(self, x: Array, mode: Mode) -> Array:
+    def __call__(self, x: Array, mode: Mode, moments: Array | None = None) -> Array:
+        """Pass `batch_moments(x, mode)` if it is at hand."""
         shape = x.shape[-1:]
         params = {
             "scale": self.param("scale", nn.initializers.constant(self.scale), shape),
@@ -48,22 +49,24 @@ class BatchNorm(nn.Module):
             self.variable("batch_stats", "var", jnp.ones, shape),
         ]
         if mode.train:
-            moments = _moments(ops.widened(x), mode)
-            for kept, new in zip(running, moments, strict=True):
+            mean, variance = batch_moments(x, mode) if moments is None else moments
+            for kept, new in zip(running, (mean, variance), strict=True):
                 kept.value = self.momentum * kept.value + (1 - self.momentum) * new
         else:
-            moments = running[0].value, running[1].value
-        gain, offset = affine(params, *moments)
+            mean, variance = running[0].value, running[1].value
+        gain, offset = affine(params, mean, variance)
         return x * gain + offset
 
 
-def _moments(x: Array, mode: Mode) -> tuple[Array, Array]:
+def batch_moments(x: Array, mode: Mode) -> Array:
+    """[2, channels]: the mean and variance of each channel."""
+    x = ops.widened(x)
     # From two sums, autodiff derives the same two-pass gradient that one would write by hand.
     weights = jnp.ones(len(x)) if mode.weights is None else mode.weights
     sums = [(power.sum((1, 2)) * weights[:, None]).sum(0) for power in (x, x * x)]
     (first, second), images = total((sums, weights.sum()), mode.axis_name)
     count = images * x.shape[1] * x.shape[2]
-    return first / count, jnp.maximum(second / count - (first / count) ** 2, 0)
+    return jnp.stack([first / count, jnp.maximum(second / count - (first / count) ** 2, 0)])
 
 
 class Conv(nn.Module):

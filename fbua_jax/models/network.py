@@ -47,6 +47,7 @@ class Network:
     The module may have these attributes:
         detects: It returns a whole `Output` with boxes, in place of logits.
         micro_batch: How many images it runs at once, in place of a number that fits the cache.
+        trains_in_parts: It has no batch statistics, so a CPU may train a micro-batch at a time.
         one_device: Training must give it the whole batch on one device.
         prefrozen: `freeze` has nothing to fold, and leaves its variables as they are.
         fingerprint: A method that hashes what it computes, in place of a hash of its traced code.
@@ -76,6 +77,14 @@ class Network:
     @property
     def one_device(self) -> bool:
         return getattr(self.module, "one_device", False)
+
+    @property
+    def trains_in_parts(self) -> bool:
+        return self.tuned and getattr(self.module, "trains_in_parts", False)
+
+    @property
+    def micro_batch(self) -> int:
+        return getattr(self.module, "micro_batch", None) or self._fitting_batch()
 
     @property
     def prefrozen(self) -> bool:
@@ -130,8 +139,7 @@ class Network:
 
     def bind(self, variables: Any, classes: tuple[str, ...]) -> Model:
         """The model that runs this network with these variables."""
-        micro_batch = getattr(self.module, "micro_batch", None) or self._fitting_batch()
-        return Model(variables, self, classes, micro_batch)
+        return Model(variables, self, classes, self.micro_batch)
 
     def _fitting_batch(self) -> int:
         """On a CPU, the images whose activations stay in cache."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -82,20 +82,25 @@ def gradients(
     axis_name: str | None = None,
 ) -> tuple[Array, Any, Any]:
     """The whole batch's mean loss, its gradient, and the new running statistics."""
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, positions(len(batch), axis_name))
-    shares = batch.weights / total(batch.weights.sum(), axis_name)
+    batch = replace(batch, ids=positions(len(batch), axis_name))
+    rows = total(batch.weights.sum(), axis_name)
 
-    def local_loss(params: Any) -> tuple[Array, Any]:
+    def local_loss(params: Any, part: Batch) -> tuple[Array, Any]:
         output, statistics = network.train(
             {**variables, "params": params},
-            batch.images,
-            weights=batch.weights,
-            keys=keys,
+            part.images,
+            weights=part.weights,
+            keys=part.keys(key),
             axis_name=axis_name,
         )
-        return (task_loss(output, batch.labels, smoothing) * shares).sum(), statistics
+        return (task_loss(output, part.labels, smoothing) * part.weights).sum() / rows, statistics
 
-    (loss, statistics), gradient = jax.value_and_grad(local_loss, has_aux=True)(variables["params"])
+    slope = partial(jax.value_and_grad(local_loss, has_aux=True), variables["params"])
+    if network.trains_in_parts:
+        each = lax.map(slope, batch.chunked(network.micro_batch))
+        (loss, statistics), gradient = jax.tree.map(lambda x: x.sum(0), each)
+    else:
+        (loss, statistics), gradient = slope(batch)
     loss, gradient = total((loss, gradient), axis_name)
     return loss, gradient, statistics
 

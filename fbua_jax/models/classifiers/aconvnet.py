@@ -18,6 +18,7 @@ class AConvNet(nn.Module):
 
     num_classes: int
     cached_pixels: ClassVar[int] = 4 * 88**2  # its first maps are at full size
+    trains_in_parts: ClassVar[bool] = True
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:

@@ -89,7 +89,7 @@ def _input_gradient(g: Array, kernel: Array, size: Pair, stride: int, padding: P
     k, _, channels, features = kernel.shape
     matrix, last = kernel.reshape(-1, features), (k - 1) // stride
     if planar := channels <= _FEW_CHANNELS:  # or the shifts would gather single numbers
-        planes = unfused(jnp.einsum("tf,rf->tr", matrix, g.reshape(-1, features)))
+        planes = unfused(_planes(g.reshape(-1, features), matrix))
         shares = list(planes.reshape(k * k, -1, *g.shape[1:3], 1))
     else:
         shares = jnp.split(input_gradient(g, matrix), k * k, -1)
@@ -111,6 +111,13 @@ def _input_gradient(g: Array, kernel: Array, size: Pair, stride: int, padding: P
 
     dx = transposed(correlate, size, (k, k), (stride, stride), padding)
     return jnp.moveaxis(dx.reshape(channels, len(g), *size), 0, -1) if planar else dx
+
+
+def _planes(rows: Array, matrix: Array) -> Array:
+    """`matrix @ rows.T`. Under `vmap` that would copy `rows`, so a smaller result is turned."""
+    if 2 * len(matrix) < rows.shape[1]:
+        return unfused(input_gradient(rows, matrix)).T.astype(matrix.dtype)
+    return jnp.einsum("tf,rf->tr", matrix, rows)
 
 
 def _kernel_gradient(g: Array, x: Array, k: int, stride: int, padding: Padding) -> Array:

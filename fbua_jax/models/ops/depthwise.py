@@ -45,7 +45,7 @@ def _inner(a: Array, b: Array) -> Array:
     A reduction reads its operand from memory, so groups of images are first added in registers.
     The reversal keeps XLA from pulling those products back into the reduction.
     """
-    groups = next(m for m in (4, 2, 1) if len(a) % m == 0)
+    groups = next(m for m in (8, 4, 2, 1) if len(a) % m == 0)
     parts = zip(jnp.split(a, groups), jnp.split(b, groups), strict=True)
     return reduce(add, (p * q for p, q in parts))[::-1].sum((0, 1, 2))
 
