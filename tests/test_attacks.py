@@ -172,6 +172,19 @@ def test_deepfool_uap_stops_at_its_goal_or_says_that_it_did_not():
     assert narrow.steps == 3 and "stopped at its limit" in narrow.warning
 
 
+@pytest.mark.parametrize("count", [None, 5])
+def test_clean_logits_that_are_at_hand_give_the_same_perturbation(count):
+    model, threat = linear(WEIGHTS), Threat()
+    chips, settings = chips_for(model), Crafting(steps=3, chips=count)
+    logits, attack = np.asarray(model(chips.images).logits), attacks.cosine_uap(threat)
+    own, given, wrong = (
+        craft(attack, model, chips, threat, settings, clean=clean).delta
+        for clean in (None, [logits], [logits + 3])
+    )
+    np.testing.assert_allclose(given, own, atol=1e-5)
+    assert np.abs(wrong - own).max() > 0.01
+
+
 def test_targeted_and_discriminative_attacks_choose_their_classes():
     # One pixel stands for each class, and a fourth for nothing.
     model, threat = linear(10 * np.eye(4, 3)), Threat(0.2)

@@ -1,5 +1,7 @@
 import zlib
 from dataclasses import replace
+from functools import partial, reduce
+from operator import getitem
 from pathlib import Path
 
 import flax.linen as nn
@@ -12,6 +14,7 @@ from fbua_jax import InputError, Mode, models
 from fbua_jax.core.plugins import fingerprint
 from fbua_jax.models.layers import TRANSFORMED, BatchNorm, Conv, leaky_relu, max_pool, relu, relu6
 from fbua_jax.settings import Preprocessing
+from fbua_jax.train.steps import gradients
 
 pytestmark = pytest.mark.optimised
 
@@ -95,6 +98,41 @@ def test_batch_norm_uses_only_the_real_rows():
     mean, variance = x[:3].mean((0, 1, 2)), x[:3].var((0, 1, 2))
     np.testing.assert_allclose(y, (x - mean) / np.sqrt(variance + 1e-5), atol=1e-5)
     np.testing.assert_allclose(new["batch_stats"]["var"], 0.9 + 0.1 * variance, rtol=1e-5)
+
+
+def test_aconvnet_in_micro_batches_has_the_gradient_of_the_whole_batch():
+    model, batch = models.create("aconvnet", KEY, 3, 88), random_batch(7, 88)
+    batch = replace(batch, mask=np.arange(7) != 2)
+    network = replace(model.apply, tuned=True)
+    assert network.trains_in_parts
+    ours, whole = (
+        jax.jit(partial(gradients, each, 0.1))(model.variables, KEY, batch)[:2]
+        for each in (network, replace(network, tuned=False))
+    )
+    for found, expected in zip(*map(jax.tree.leaves, (ours, whole)), strict=True):
+        assert np.linalg.norm(found - expected) < 2e-3 * np.linalg.norm(expected)
+
+
+def test_densenet_keeps_the_statistics_of_what_each_norm_is_given():
+    model = models.create("densenet121", KEY, 3, 32, tuned=False)
+    images, given = random_batch(4, 32).images, {}
+
+    def note(call, arguments, keywords, context):
+        if isinstance(context.module, BatchNorm) and context.method_name == "__call__":
+            given[context.module.path] = arguments[0]
+        return call(*arguments, **keywords)
+
+    @jax.jit
+    def run(variables):
+        with nn.intercept_methods(note):
+            return model.apply.train(variables, images)[1]["batch_stats"], given
+
+    kept, inputs = jax.device_get(run(model.variables))
+    assert len(inputs) == 120
+    for path, x in inputs.items():
+        new = reduce(getitem, path, kept)
+        np.testing.assert_allclose(new["mean"], 0.1 * x.mean((0, 1, 2)), atol=1e-5)
+        np.testing.assert_allclose(new["var"], 0.9 + 0.1 * x.var((0, 1, 2)), atol=1e-5)
 
 
 def test_freezing_keeps_outputs_and_drops_the_norms(tiny):

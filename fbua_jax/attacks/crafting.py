@@ -62,20 +62,23 @@ def craft(
     size: Size | None = None,
     progress: Progress = silent,
     together: int = 1,
+    clean: Sequence[np.ndarray] | None = None,
 ) -> Crafted:
     """Craft a δ for the chips as they are, or enlarged to `size`. It ends within `threat`.
 
     Up to `together` steps run in one compiled call, which changes only the time that they take.
+    Pass each model's logits on the chips as `clean`, if they are at hand.
     """
     settings, rng = settings or Crafting(), np.random.default_rng(seed)
     if settings.chips is not None:
-        chips = chips.take(rng.permutation(len(chips))[: settings.chips])
+        drawn = rng.permutation(len(chips))[: settings.chips]
+        chips, clean = chips.take(drawn), clean and [logits[drawn] for logits in clean]
     size = sides(size or (chips.images.shape[1], chips.images.shape[2]))
     shape = *size, chips.images.shape[3]
     model = replicate(model)
     predictors = [predictor(member) for member in members(model)]
-    clean = scores(predictors, chips.images)
-    right = np.argmax(clean, -1) == chips.labels
+    known = clean or scores(predictors, chips.images)
+    right = np.argmax(known, -1) == chips.labels
     require(
         right.any(),
         "The model gets none of the crafting chips right. Check the class order and --scale.",
@@ -86,7 +89,7 @@ def craft(
         return float((np.argmax(logits, -1) != chips.labels)[right].mean())
 
     def batch_of(rows: np.ndarray) -> Batch:
-        cached = tuple(logits[rows] for logits in clean)
+        cached = tuple(logits[rows] for logits in known)
         logits = cached if isinstance(model, tuple) else cached[0]
         return Batch(chips.images[rows % len(chips)], chips.labels[rows], rows >= 0, rows, logits)
 

@@ -66,7 +66,8 @@ def crafting_job(method: Method, targets: Sequence[OpenModel], threat: Threat, s
         # A user's attack may change the form of its state, which a compiled loop would refuse.
         together = 1 if on_cpu() or method.plugin else _STEPS_PER_CALL
         sides = first.shape[:2]
-        return craft(attack, model, chips, threat, settings, seed, sides, progress, together)
+        clean = None if targets[1:] or settings.chips else [first.training_logits]
+        return craft(attack, model, chips, threat, settings, seed, sides, progress, together, clean)
 
     def make(folder: Path, progress: Progress) -> None:
         made = run(progress)

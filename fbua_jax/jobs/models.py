@@ -83,6 +83,12 @@ class OpenModel:
             return self.loaded.predict
         return evaluate.predictor(self.model)
 
+    @cached_property
+    def training_logits(self) -> np.ndarray:
+        """Its logits on its clean training chips, as attacks see them."""
+        images = self.data.chips(self.data.train).images
+        return evaluate.scores([evaluate.predictor(self.model)], images)[0]
+
     def finder(self, limit: int) -> Finder:
         """A detector's judge. One of ours keeps `limit` boxes of a scene."""
         if detector := self.detector:
