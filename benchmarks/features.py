@@ -46,7 +46,7 @@ def main(
     """Print a Markdown table of seconds and peak GiB. Each run is a new process, with no cache.
 
     Args:
-        chips: Class folders. They are resized to 48 px, and repeated as often as is needed.
+        chips: Class folders with no split. They are resized to 48 px, and repeated as needed.
         scenes: SSDD in YOLO's layout. Its scenes are repeated too.
         detector: An ONNX file.
         features: The rows to run.
@@ -103,7 +103,7 @@ def _small_classifier(source: Path, folder: Path) -> tuple[Path, np.ndarray, np.
 
     from fbua_jax import data
 
-    chips = data.read(source, resize=_SIDE).split("train")
+    chips = data.read(source, resize=_SIDE).split("all")
     images, labels = np.asarray(chips.images), np.asarray(chips.labels)
     x, y = torch.tensor(images).permute(0, 3, 1, 2), torch.tensor(labels).long()
     torch.manual_seed(0)
