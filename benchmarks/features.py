@@ -36,7 +36,7 @@ FEATURES = {
     "certificates": Feature("audit", 200, {"only": ["certified"], "eps": "1/255"}),
     "hardening": Feature("harden", 2747, {"only": ["clean"], "epochs": 2}),
     "detection": Feature("audit", 232, {"only": ["clean"]}, on_scenes=True),
-    "training_set": Feature("harden", 100, {"only": ["clean"], "defence": "fgsm"}, on_scenes=True),
+    "training_set": Feature("harden", 100, {"defence": "fgsm"}, on_scenes=True),
 }
 
 
@@ -66,6 +66,7 @@ def main(
                     model, data = detector, _scenes(scenes, counts, folder / f"{title}{count}")
                 else:
                     model, data = classifier, _chips(images, labels, counts, folder / "chips.npz")
+                    feature = feature._replace(flags=feature.flags | {"crop": _SIDE})
                 cells = []
                 for way in _by_command, _from_python:
                     with tempfile.TemporaryDirectory() as out, sides.process() as run:

@@ -1,11 +1,8 @@
-"""Why our MobileNetV2 transfers otherwise than the paper's, by one change at a time:
+"""Why our MobileNetV2 transfers worse than the paper's, by one change at a time:
 `python benchmarks/mobilenet_gap.py --mstar DIR`."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import tyro
@@ -13,103 +10,104 @@ import tyro
 from fbua_jax import Threat, attacks
 from fbua_jax.cli.running import start_jax
 from fbua_jax.evaluate import metrics
-from fbua_jax.jobs.datasets import open_chips
+from fbua_jax.jobs.datasets import Data, open_chips
 from fbua_jax.jobs.engine import Engine
 from fbua_jax.jobs.models import OpenModel
 from fbua_jax.jobs.options import ChipOptions
 from fbua_jax.jobs.store import Store
-from fbua_jax.jobs.training import VICTIM_SEED, trained_classifier
-from fbua_jax.jobs.trials import Trial, on_test_split
-from fbua_jax.presets import EIGHT, PRESETS, PresetName
+from fbua_jax.jobs.training import SUBSTITUTE_SEED, trained_classifier
+from fbua_jax.jobs.trials import Trial, on_test_split, series
+from fbua_jax.presets import PRESETS
+from fbua_jax.settings import Crafting
+
+_OURS, _PAPERS = PRESETS["quick"], PRESETS["paper"]
+_CRAFTING = Crafting(epochs=2)
 
 
-class Training(NamedTuple):
-    recipe: PresetName = "cpu"  # AdamW; that of `gpu` is SGD, as in the paper
+@dataclass(frozen=True)
+class Training:
+    """Where a model departs from the quick preset, towards the paper."""
+
+    sgd: bool = False  # the paper preset's optimiser, for our number of epochs
     size: int | None = None
     attacked_enlarged: bool = False
 
 
-class Protocol(NamedTuple):
-    substitute: Training = Training()
+@dataclass(frozen=True)
+class Protocol:
     victims: Training = Training()
+    substitute: Training = Training()
     world: str = "sim"
 
 
-_SGD, _ENLARGED, _PAPERS = Training("gpu"), Training("gpu", 224), Training("gpu", 224, True)
 CHANGES = {
     "none": Protocol(),
-    "substitute_sgd": Protocol(_SGD),
-    "victims_sgd": Protocol(_SGD, _SGD),
-    "victims_224": Protocol(_SGD, _ENLARGED),
-    "added_after_enlarging": Protocol(_SGD, _PAPERS),
-    "substitute_224": Protocol(_PAPERS, _PAPERS),
-    "other_world": Protocol(_PAPERS, _PAPERS, "sim:2"),
+    "substitute_sgd": Protocol(substitute=Training(sgd=True)),
+    "other_world": Protocol(world="sim:2"),
+    "victims_sgd": Protocol(victims=Training(sgd=True)),
+    "victims_224": Protocol(victims=Training(size=224)),
+    "victims_224_added_after": Protocol(victims=Training(size=224, attacked_enlarged=True)),
+    "substitute_224": Protocol(substitute=Training(size=224, attacked_enlarged=True)),
 }
-
-
-def planned(
-    mstar: Path, changes: Sequence[str], victims: Sequence[str], seeds: Sequence[int], store: Store
-) -> dict[str, dict[str, list[Trial]]]:
-    """The trials of each change, by what they measure. They differ in their seed."""
-    options = ChipOptions()
-    opened = cache(lambda spec: open_chips(spec, options, store))
-    split = opened(str(mstar)).test
-    test = split.load()
-    rows = metrics.balanced_subset(test.labels, np.ones(len(test), bool), 100)
-    chips = split.holding(test.take(rows))
-
-    @cache
-    def trained(name: str, spec: str, how: Training, seed: int) -> OpenModel:
-        data, preset = opened(spec), replace(PRESETS[how.recipe], size=how.size)
-        recipe = preset.recipe_of(name, data.simulated)
-        model = trained_classifier(name, data, preset, recipe, options, seed, store)
-        return replace(model, attacked_enlarged=how.attacked_enlarged)
-
-    def trials(change: Protocol) -> dict[str, list[Trial]]:
-        targets = tuple(trained(name, str(mstar), change.victims, VICTIM_SEED) for name in victims)
-        made_on = {s: trained("mobilenet_v2", change.world, change.substitute, s) for s in seeds}
-        cosine, uniform = attacks.find("cosine_uap"), attacks.find("uniform")
-        cosine = replace(cosine, crafting=PRESETS["gpu"].crafting)
-        return {
-            "substitute": list(map(on_test_split, made_on.values())),
-            "clean": [Trial(targets, chips)],
-            "cosine_uap": [Trial(targets, chips, cosine, Threat(), s, made_on[s]) for s in seeds],
-            "uniform": [Trial(targets, chips, uniform, Threat(), s) for s in seeds],
-        }
-
-    return {name: trials(CHANGES[name]) for name in changes}
 
 
 def main(
     mstar: Path,
     changes: tuple[str, ...] = tuple(CHANGES),
-    victims: tuple[str, ...] = EIGHT,
+    victims: tuple[str, ...] = _OURS.victims,
+    victim_seed: int = 21,
+    per_class: int = 30,
     seeds: tuple[int, ...] = (0, 1, 2),
-    store: Path = Path("runs/gpu/store"),
+    store: Path = Path("runs/smooth"),
 ) -> None:
-    """Print a Markdown table in %, at 16/255: accuracy, or else fooling.
+    """Print a Markdown table of each victim's fooling at 16/255: the mean over seeds, and range.
 
     Args:
-        mstar: The victims' chips. Fooling counts those of 1,000 test chips that a victim gets right.
-        changes: The rows to run. Each adds one change to the one before it.
+        mstar: The victims' chips. The test split is scored.
+        changes: The rows to run.
         victims: Architectures. AConvNet takes 88 px whatever the change, as in the paper.
-        seeds: Of the substitute's training and its δ, and of the noise.
-        store: Keeps the models and perturbations. It can be that of `fbua transfer --preset gpu`.
+        victim_seed: Of their training.
+        per_class: Test chips of each class. Fooling counts those that a victim gets right.
+        seeds: Of `cosine_uap` and of uniform noise.
+        store: Keeps the models and perturbations.
     """
     start_jax()
-    engine = Engine(Store(store))
-    print(f"| Change | Of | Mean | Seeds' range | {' | '.join(victims)} |")
-    for change, measured in planned(mstar, changes, victims, seeds, engine.store).items():
-        for name, trials in measured.items():
-            engine.run(trials)
-            metric = "fooling" if trials[0].threat else "accuracy"
-            places = range(len(trials[0].victims))
-            rates = 100 * np.array(
-                [[engine.rates(trial, n)[metric, ""].value for n in places] for trial in trials]
-            )
-            means, each = rates.mean(1), " | ".join(f"{rate:.1f}" for rate in rates.mean(0))
-            spread = f"{means.min():.0f}–{means.max():.0f}"
-            print(f"| {change} | {name} | {means.mean():.1f} | {spread} | {each} |", flush=True)
+    engine, options = Engine(Store(store)), ChipOptions()
+    data = open_chips(str(mstar), options, engine.store)
+    test = data.test.load()
+    rows = metrics.balanced_subset(test.labels, np.ones(len(test), bool), per_class)
+    chips = data.test.holding(test.take(rows))
+
+    def trained(name: str, data: Data, how: Training, seed: int) -> OpenModel:
+        recipe = _OURS.recipe_of(name, data.simulated)
+        recipe = replace(_PAPERS.recipe, epochs=recipe.epochs) if how.sgd else recipe
+        preset = replace(_OURS, size=how.size)
+        model = trained_classifier(name, data, preset, recipe, options, seed, engine.store)
+        return replace(model, attacked_enlarged=how.attacked_enlarged)
+
+    def cells(trials: list[Trial], metric: str) -> list[str]:
+        engine.run(trials)
+        places = range(len(trials[0].victims))
+        rates = 100 * np.array(
+            [[engine.rates(t, n)[metric, ""].value for t in trials] for n in places]
+        )
+        return [f"{x.mean():.1f}" + f"; {x.min():.0f}–{x.max():.0f}" * (len(x) > 1) for x in rates]
+
+    cosine = replace(attacks.find("cosine_uap"), crafting=_CRAFTING)
+    columns = [f"{what}, {name}" for what in ("Clean", "Cosine", "Uniform") for name in victims]
+    print(f"| Change | Substitute's accuracy | {' | '.join(columns)} |")
+    for name in changes:
+        change = CHANGES[name]
+        world = open_chips(change.world, options, engine.store)
+        substitute = trained("mobilenet_v2", world, change.substitute, SUBSTITUTE_SEED)
+        targets = tuple(trained(victim, data, change.victims, victim_seed) for victim in victims)
+        row = [
+            *cells([on_test_split(substitute)], "accuracy"),
+            *cells([Trial(targets, chips)], "accuracy"),
+            *cells(series(targets, chips, cosine, Threat(), seeds, substitute), "fooling"),
+            *cells(series(targets, chips, attacks.find("uniform"), Threat(), seeds), "fooling"),
+        ]
+        print(f"| {name} | {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":

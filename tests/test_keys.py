@@ -21,9 +21,9 @@ SOURCES = {
 # The version that each algorithm had when its code had this digest.
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
-    "train": (1, "a153fd75b845"),
-    "attacks": (4, "f8ed38aab157"),
-    "evaluate": (4, "aa5471341b91"),
+    "train": (1, "d9ebab949c7f"),
+    "attacks": (4, "7ee43e8d02d6"),
+    "evaluate": (4, "83769cfe8aeb"),
 }
 
 

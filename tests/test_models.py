@@ -125,7 +125,7 @@ def test_densenet_keeps_the_statistics_of_what_each_norm_is_given():
     @jax.jit
     def run(variables):
         with nn.intercept_methods(note):
-            return model.apply.train(variables, images)[1]["batch_stats"], given
+            return model.apply.train(variables, images, keys=KEY[None])[1]["batch_stats"], given
 
     kept, inputs = jax.device_get(run(model.variables))
     assert len(inputs) == 120

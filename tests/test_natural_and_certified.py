@@ -1,6 +1,7 @@
 """The natural and certified rungs, and the samples of a default audit, on a linear model."""
 
 import io
+from functools import cache
 
 import jax
 import numpy as np
@@ -9,7 +10,8 @@ from linear_toys import MODEL, SIGNS, TEST, arrays, distances, scores
 from scipy import stats
 
 import fbua_jax
-from fbua_jax.evaluate import smoothing
+from fbua_jax import Batch
+from fbua_jax.evaluate import classify, smoothing
 
 SIGMA, DRAWS = 0.4, 2000
 DATA = {"test": TEST}
@@ -119,3 +121,15 @@ def test_the_gate_judges_the_natural_mean_and_never_passes_on_no_attack():
     mean = value(result := audit(fail_above=0.5), attack="mean")
     assert result.status == 2 and value(result, attack="worst_case") < mean - 0.02
     assert [audit(min_accuracy={"natural": mean + d}).status for d in (-0.01, 0.01)] == [0, 1]
+
+
+def test_a_corruption_is_traced_once_for_scoring_and_for_pictures(monkeypatch):
+    traced = []
+    monkeypatch.setattr(classify, "_corrupted", cache(classify._corrupted.__wrapped__))
+    monkeypatch.setattr(
+        classify, "corrupt", lambda name, key, batch, severity: traced.append(name) or batch.images
+    )
+    images = np.zeros((3, 8, 8, 1), np.float32)
+    for severity, labels in (1, np.arange(3)), (2, None):
+        classify.corrupting("speckle", severity, 0)(Batch(images, labels, ids=np.arange(3)))
+    assert traced == ["speckle"]

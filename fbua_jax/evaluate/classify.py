@@ -1,6 +1,7 @@
 """Chips through a classifier, which need only be a predictor: images in, class scores out."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 import jax
@@ -88,7 +89,8 @@ _perturb = jax.jit(perturb)
 
 def corrupting(name: str, severity: int, seed: int) -> Change:
     """Corrupt each image, with draws of its own."""
-    return runner(Partial(_corrupted(name), jax.random.key(seed), float(severity)), _NO_MODEL)
+    run = runner(Partial(_corrupted(name), jax.random.key(seed), float(severity)), _NO_MODEL)
+    return lambda batch: run(replace(batch, labels=None))  # or it compiles with them and without
 
 
 @cache  # one function for each, so that it compiles once
