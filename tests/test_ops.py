@@ -77,7 +77,9 @@ def test_a_stem_with_many_more_features_than_taps():
     assert_same_with_gradients(lambda x, w: ops.convolve(x, w, 2, 1), plain(2, 1), x, w)
 
 
-@pytest.mark.parametrize(("n", "stride", "side"), [(8, 1, 6), (3, 2, 6), (2, 2, 7), (1, 1, 1)])
+@pytest.mark.parametrize(
+    ("n", "stride", "side"), [(8, 1, 6), (4, 1, 6), (3, 2, 6), (2, 2, 7), (1, 1, 1)]
+)
 def test_depthwise_convolution(n, stride, side):
     x, w = normal(n, side, side + 1, 5), normal(3, 3, 1, 5)
     assert_same_with_gradients(
