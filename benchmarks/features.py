@@ -29,12 +29,16 @@ class Feature(NamedTuple):
     on_scenes: bool = False
 
 
+def _on_chips(call: str, usual: int, **flags: Any) -> Feature:
+    return Feature(call, usual, {"crop": _SIDE, **flags})
+
+
 FEATURES = {
-    "universal": Feature("audit", 2425, {"only": ["controls", "query", "white_box"]}),
-    "autoattack": Feature("audit", 100, {"only": ["per_image"]}),
-    "corruptions": Feature("audit", 1000, {"only": ["natural"]}),
-    "certificates": Feature("audit", 200, {"only": ["certified"], "eps": "1/255"}),
-    "hardening": Feature("harden", 2747, {"only": ["clean"], "epochs": 2}),
+    "universal": _on_chips("audit", 2425, only=["controls", "query", "white_box"]),
+    "autoattack": _on_chips("audit", 100, only=["per_image"]),
+    "corruptions": _on_chips("audit", 1000, only=["natural"]),
+    "certificates": _on_chips("audit", 200, only=["certified"], eps="1/255"),
+    "hardening": _on_chips("harden", 2747, only=["clean"], epochs=2),
     "detection": Feature("audit", 232, {"only": ["clean"]}, on_scenes=True),
     "training_set": Feature("harden", 100, {"defence": "fgsm"}, on_scenes=True),
 }
@@ -66,7 +70,6 @@ def main(
                     model, data = detector, _scenes(scenes, counts, folder / f"{title}{count}")
                 else:
                     model, data = classifier, _chips(images, labels, counts, folder / "chips.npz")
-                    feature = feature._replace(flags=feature.flags | {"crop": _SIDE})
                 cells = []
                 for way in _by_command, _from_python:
                     with tempfile.TemporaryDirectory() as out, sides.process() as run:

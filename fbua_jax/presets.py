@@ -64,6 +64,17 @@ _ADAMW = {
     "shufflenet_v2": Recipe(epochs=40, rate=4e-3),
     "squeezenet": Recipe(epochs=60, rate=1e-3),
 }
+_PAPER = Preset(
+    victims=EIGHT,
+    substitutes=EIGHT,
+    attacks=FIVE,
+    focus=_PAPERS_THREE,
+    seeds=(0, 1, 2),
+    recipe=_SGD,
+    sweep_seeds=None,
+    draws=10,
+    size=224,
+)
 
 PRESETS: dict[PresetName, Preset] = {
     "quick": Preset(
@@ -90,28 +101,15 @@ PRESETS: dict[PresetName, Preset] = {
         simulated_share=0.5,
         craftings=_FEW_CHIPS,
     ),
-    "gpu": Preset(
-        victims=EIGHT,
-        substitutes=EIGHT,
-        attacks=FIVE,
-        focus=_PAPERS_THREE,
-        seeds=(0, 1, 2),
+    "gpu": replace(
+        _PAPER,
         recipe=replace(_SGD, epochs=40),
         recipes={"squeezenet": _ADAMW["squeezenet"]},  # so little SGD leaves it under-trained
         craftings=_FEW_CHIPS,
-        size=224,
+        sweep_seeds=1,
+        draws=None,
     ),
-    "paper": Preset(
-        victims=EIGHT,
-        substitutes=EIGHT,
-        attacks=FIVE,
-        focus=_PAPERS_THREE,
-        seeds=(0, 1, 2),
-        recipe=_SGD,
-        sweep_seeds=None,
-        draws=10,
-        size=224,
-    ),
+    "paper": _PAPER,
 }
 
 
@@ -158,7 +156,7 @@ _SHIP_PRESETS: dict[PresetName, ShipPreset] = {
         size=320,
         width=0.25,
         recipe=SceneRecipe(epochs=48),
-        fold_epochs=9,
+        fold_epochs=24,
         tuning_epochs=1,
         folds=2,
         rounds=3,
