@@ -49,10 +49,8 @@ def main(
                 times = " | ".join(f"{run(_time_on, n, task):.3f}" for n in counts)
                 print(f"| {work} | {task.model} | {times} |", flush=True)
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    for peer in "float32", "bfloat16":
-        print(f"\nOn one GPU: ours in bfloat16, and PyTorch in {peer}.\n")
-        work = "df_uap", "training"
-        speed.main(work, models, (_SIZE,), _BATCH, precision="bfloat16", peer_precision=peer)
+    print("\nOn one GPU, beside PyTorch.\n")
+    speed.main(("df_uap", "training"), models, (_SIZE,), _BATCH, precision=("bfloat16",))
 
 
 def _task(work: speed.Work, name: str) -> sides.Task | None:

@@ -25,7 +25,6 @@ class Task(NamedTuple):
     images: np.ndarray
     labels: np.ndarray
     precision: Precision = "float32"
-    peer_precision: Precision = "float32"
 
 
 class Ready(NamedTuple):

@@ -6,7 +6,9 @@ falls on both. Before any timing, their outputs on shared weights must agree.
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from itertools import product
 from typing import Literal, get_args
 
 import numpy as np
@@ -30,8 +32,8 @@ def main(
     batch: int = 32,
     rounds: int = 5,
     settings: tuple[Setting, ...] = get_args(Setting),
-    precision: Precision = "float32",
-    peer_precision: Precision = "float32",
+    precision: tuple[Precision, ...] = get_args(Precision),
+    peer_precision: tuple[Precision, ...] = get_args(Precision),
 ) -> None:
     """Print a Markdown table of milliseconds an image: the median of the rounds.
 
@@ -43,18 +45,19 @@ def main(
         batch: Images a step.
         rounds: Turns that each side gets.
         settings: Of PyTorch, each on top of those before it. The fastest counts.
-        precision: Ours, for training and for gradient attacks.
+        precision: Ours, for training and for gradient attacks. Each is a side of its own.
         peer_precision: PyTorch's, for the same.
     """
-    print("| Work | Model | Size | Ours | Peer | Speed-up | Peer's setting ", end="")
-    print("| First call, s | Peak GiB | Product, GFLOP/s | Our share |\n" + "|---" * 11 + "|")
+    print("| Work | Model | Size | Side | Time | Setting | First call, s | Peak GiB ", end="")
+    print("| Product, GFLOP/s | Share of that |\n" + "|---" * 10 + "|")
     for kind in work:
-        tasks = [task_of(kind, name, size, batch) for size in sizes for name in models]
-        used = {"precision": precision, "peer_precision": peer_precision}
-        used = {} if kind in ("inference", "noe") else used
-        gains = [_compare(task._replace(**used), settings, rounds) for task in tasks if task]
-        if gains:
-            print(f"| {kind} | geometric mean | | | | {statistics.geometric_mean(gains):.2f}× |")
+        tasks = filter(None, (task_of(kind, n, size, batch) for size in sizes for n in models))
+        exact = kind in ("inference", "noe")
+        ours, theirs = (("float32",) if exact else each for each in (precision, peer_precision))
+        times = [_compare(task, ours, theirs, settings, rounds) for task in tasks]
+        for mine, other in product(ours, theirs) if times else ():
+            gain = statistics.geometric_mean(t["peer", other] / t["ours", mine] for t in times)
+            print(f"| {kind} | geometric mean | | ours in {mine}, peer in {other} | {gain:.2f}× |")
 
 
 def task_of(work: Work, model: str, size: int, batch: int) -> Task | None:
@@ -71,32 +74,46 @@ def task_of(work: Work, model: str, size: int, batch: int) -> Task | None:
     return Task(work, model, rng.random((count, side, side, 1), np.float32), labels)
 
 
-def _compare(task: Task, settings: tuple[Setting, ...], rounds: int) -> float:
-    with sides.process() as ours, sides.process() as peer:
-        weights, logits = ours(_our_answers, task)
-        expected, flops = peer(_peers_answers, task, weights)
+def _compare(
+    task: Task,
+    precisions: Sequence[Precision],
+    peer_precisions: Sequence[Precision],
+    settings: tuple[Setting, ...],
+    rounds: int,
+) -> dict[tuple[str, Precision], float]:
+    """Print a row for each side, and return their times."""
+    names = [*[("ours", p) for p in precisions], *[("peer", p) for p in peer_precisions]]
+    with ExitStack() as stack:
+        processes = [stack.enter_context(sides.process()) for _ in names]
+        weights, logits = processes[0](_our_answers, task)
+        expected, flops = processes[-1](_peers_answers, task, weights)
         np.testing.assert_allclose(logits, expected, atol=1e-4 * np.abs(expected).max())
+        for process in processes[1 : len(precisions)]:
+            process(_start_ours, task)
         if task.work.startswith("deepfool"):  # they start from chips that the model gets right
             task = task._replace(labels=np.int32(logits.argmax(1)))
+        starts = [(_ours, task._replace(precision=p)) for p in precisions]
+        starts += [(_peers, task._replace(precision=p), weights, settings) for p in peer_precisions]
         if task.work == "cosine_uap":
-            (ready, mine), (theirs, other) = _whole(_ours, task), _whole(_peers, task, weights, ())
-            times, memory = [ready.warm, theirs.warm], [mine, other]
+            readies, memory = zip(*[_whole(*start) for start in starts], strict=True)
+            times = [ready.warm for ready in readies]
         else:
-            ready, theirs = ours(_ours, task), peer(_peers, task, weights, settings)
-            times = sides.in_turns([ours, peer], rounds)
-            memory = [side(sides.peak_memory) for side in (ours, peer)]
-        rate = ours(_product_rate)  # for each row, as a shared machine's speed drifts
+            readies = [process(*start) for process, start in zip(processes, starts, strict=True)]
+            times = sides.in_turns(processes, rounds)
+            memory = tuple(process(sides.peak_memory) for process in processes)
+        rate = processes[0](_product_rate)  # for each model, as a shared machine's speed drifts
     passes = {"df_uap": 2, "training": 3, "inference": 1, "noe": 8, "cosine_uap": 2.2}
-    share = (
-        f"{passes[task.work] * flops / times[0] / 1e6 / rate:.0%}" if task.work in passes else ""
-    )
-    print(
-        f"| {task.work} | {task.model} | {task.images.shape[1]} | {times[0]:.2f} | {times[1]:.2f} "
-        f"| {times[1] / times[0]:.2f}× | {theirs.setting} | {ready.first_call:.0f}; "
-        f"{theirs.first_call:.0f} | {memory[0]:.1f}; {memory[1]:.1f} | {rate:.0f} | {share} |",
-        flush=True,
-    )
-    return times[1] / times[0]
+    for name, took, ready, peak in zip(names, times, readies, memory, strict=True):
+        share = (
+            f"{passes[task.work] * flops / took / 1e6 / rate:.0%}" if task.work in passes else ""
+        )
+        print(
+            f"| {task.work} | {task.model} | {task.images.shape[1]} | {', '.join(name)} "
+            f"| {took:.2f} | {ready.setting} | {ready.first_call:.0f} | {peak:.1f} | {rate:.0f} "
+            f"| {share} |",
+            flush=True,
+        )
+    return dict(zip(names, times, strict=True))
 
 
 def _whole(start: Callable, task: Task, *arguments: object) -> tuple[Ready, float]:
@@ -114,10 +131,16 @@ def _product_rate() -> float:
     return 2 * 2048**3 / sides.best_time(jax_side.product()) / 1e6
 
 
-def _our_answers(task: Task) -> tuple[list[np.ndarray], np.ndarray]:
+def _start_ours(task: Task) -> None:
     import jax_side
 
     jax_side.start(task.work)
+
+
+def _our_answers(task: Task) -> tuple[list[np.ndarray], np.ndarray]:
+    import jax_side
+
+    _start_ours(task)
     model = jax_side.random_model(task.model, task.images.shape[1])
     return jax_side.weights_in_order(model), jax_side.logits(model, task.images[:32])
 

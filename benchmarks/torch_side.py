@@ -90,7 +90,7 @@ def configured(
     layout = torch.contiguous_format if setting == "eager" else torch.channels_last
     model = model.to(memory_format=layout).train(training).requires_grad_(training)
     model = model.to(DEVICE)
-    if task.peer_precision == "bfloat16":
+    if task.precision == "bfloat16":
         model = _InBfloat16(model if training else model.bfloat16())
     if setting == "compiled":
         model = torch.compile(model, options={"freezing": task.work in ("inference", "noe")})

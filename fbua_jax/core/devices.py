@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from numpy._core._multiarray_umath import __cpu_features__
 
 from fbua_jax.core.memory import keep_freed_memory
 from fbua_jax.core.types import Batch, Info, Models, State, Step
@@ -56,8 +57,10 @@ def arithmetic(precision: Precision) -> AbstractContextManager:
 
 
 def chosen_precision(asked: Precision | None) -> Precision:
-    """That of training and of attacks' searches: as asked, or else bfloat16 on an accelerator."""
-    return check_precision(asked) if asked else "float32" if on_cpu() else "bfloat16"
+    """That of training and of attacks' searches: as asked, or else the faster on this device."""
+    if asked:
+        return check_precision(asked)
+    return "float32" if on_cpu() and not __cpu_features__.get("AVX512BF16") else "bfloat16"
 
 
 def tuned_jit[T](function: Callable[..., T], **options: Any) -> Callable[..., T]:

@@ -17,6 +17,7 @@ FOLDABLE = "conv_norm"  # the name under which `freeze` finds the norm of a `Con
 TRANSFORMED = "transformed"  # the collection in which `freeze` keeps Winograd's kernels
 _EPSILON = 1e-5
 _MOMENTUM = 0.9
+_WIDE = 12  # multiplications of a product, for each value that it reads or writes
 
 Activation = Callable[[Array], Array] | None
 relu = ops.Rectifier(jax.nn.relu)
@@ -88,8 +89,8 @@ class Conv(nn.Module):
     def __call__(self, x: Array, mode: Mode) -> Array:
         # bfloat16 cannot tell bright grey levels apart, nor close scores.
         scores = not self.norm and self.activation is None and self.bias is not False
-        large_tiles = mode.tuned and self.size > 3  # which would multiply its rounding errors
-        x = ops.widened(x) if scores or large_tiles or not mode.features else narrowed(x, mode)
+        exact = scores or not mode.features or (mode.tuned and not self._gains_on_a_cpu(x))
+        x = ops.widened(x) if exact else narrowed(x, mode)
         with true_float32():
             x = self._convolve(x, mode)
         folded = self.norm and not (self.is_initializing() or self.has_variable("params", FOLDABLE))
@@ -102,6 +103,15 @@ class Conv(nn.Module):
         whole = activate(x, mode, self.activation)  # with a pool, computed only for `features`
         # A rising activation commutes with a maximum, and has less to do after it.
         return _apply(self.activation, self.pool(x, mode), mode) if self.pool else whole
+
+    @nn.nowrap
+    def _gains_on_a_cpu(self, x: Array) -> bool:
+        """Whether bfloat16 does. Only a wide product is worth converting its operands for, and
+        the tiles of a larger kernel would multiply its rounding errors.
+        """
+        channels = x.shape[-1]
+        is_wide = channels * self.features >= _WIDE * (channels + self.features)
+        return is_wide and self.size <= 3 and not self.depthwise
 
     @nn.nowrap
     def _convolve(self, x: Array, mode: Mode) -> Array:
@@ -158,7 +168,7 @@ def activate(x: Array, mode: Mode, activation: Callable[[Array], Array] = relu) 
 
 
 def _apply(activation: Callable[[Array], Array], x: Array, mode: Mode) -> Array:
-    x = narrowed(x, mode)
+    x = x if mode.tuned else narrowed(x, mode)  # a CPU has no other bfloat16 arithmetic
     # Training keeps the activations anyway, so masks would only add to them.
     if isinstance(activation, ops.Rectifier) and mode.tuned and not mode.train:
         return ops.rectify(activation, x)

@@ -25,7 +25,8 @@ def times_transposed(rows: Array, matrix: Array) -> Array:
     """`rows @ matrix.mT`. A product copies its right side, slowly if that is transposed."""
     (count, features), channels = rows.shape[-2:], matrix.shape[-2]
     matrix = matrix.astype(rows.dtype)
-    if count * (channels + features) < channels * features / 2:
+    is_short = count * (channels + features) < channels * features / 2
+    if is_short and rows.dtype != jnp.bfloat16:  # which XLA would widen in that order
         return unfused(times(matrix, unfused(rows.mT))).mT
     return jnp.einsum("...rf,...cf->...rc", rows, matrix, preferred_element_type=_sum_type(rows))
 

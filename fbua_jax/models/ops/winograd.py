@@ -42,6 +42,7 @@ def best_tile(
     """
     (n, height, width, channels), k, features = shape, kernel[0], kernel[-1]
     rows, columns = height + 2 * padding - k + 1, width + 2 * padding - k + 1
+    pixel = _PIXEL * (2 if coarse else 1)  # their products cost half as much
 
     def work(tile: int | None) -> float:
         if tile is None:
@@ -49,7 +50,7 @@ def best_tile(
             return (n * rows * columns + _READ) * k * k * channels * (features + 16)
         tiles = n * -(-rows // (tile - k + 1)) * -(-columns // (tile - k + 1))
         products = (tiles + _READ + (0 if frozen else _WEIGHT)) * channels * features
-        return _START + tile**2 * (products + _PIXEL * tiles * (channels + features))
+        return _START + tile**2 * (products + pixel * tiles * (channels + features))
 
     return min([None, *range(k + 2, 1 + (_COARSE_TILE if coarse else len(_POINTS) + 1))], key=work)
 
