@@ -12,6 +12,7 @@ from jax import lax
 import fbua_jax
 from fbua_jax import Batch, InputError, evaluate, models
 from fbua_jax.attacks.gradient import loss_gradient
+from fbua_jax.core import devices
 from fbua_jax.models import ops
 
 RNG = np.random.default_rng(0)
@@ -56,12 +57,22 @@ def test_every_architecture_narrows_its_layers_but_not_its_answers(name, tuned):
     network = replace(models.build(name, 3, 96, tuned=tuned), precision="bfloat16")
     traced = jax.make_jaxpr(network)(network.shapes(), network.blank())
     assert {each.dtype for each in traced.out_avals} == {np.dtype("float32")}
-    assert "bf16" in str(traced)
+    has_only_large_kernels = tuned and name == "aconvnet"
+    assert ("bf16" in str(traced)) != has_only_large_kernels
 
 
-@pytest.mark.parametrize("tuned", [True, False])
-def test_a_search_gets_nearly_the_same_gradient_and_a_figure_the_very_same_scores(tuned):
-    model = models.create("aconvnet", jax.random.key(0), 3, 32, tuned=tuned)
+@pytest.mark.parametrize(("has_it", "usual"), [(True, "bfloat16"), (False, "float32")])
+def test_a_cpu_uses_bfloat16_only_if_it_has_the_instructions(monkeypatch, has_it, usual):
+    assert "AVX512BF16" in devices.__cpu_features__  # NumPy still has it under that name
+    monkeypatch.setitem(devices.__cpu_features__, "AVX512BF16", has_it)
+    monkeypatch.setattr(devices, "on_cpu", lambda: True)
+    chosen = map(devices.chosen_precision, (None, "float32", "bfloat16"))
+    assert list(chosen) == [usual, "float32", "bfloat16"]
+
+
+@pytest.mark.parametrize(("name", "tuned"), [("squeezenet", True), ("aconvnet", False)])
+def test_a_search_gets_nearly_the_same_gradient_and_a_figure_the_very_same_scores(name, tuned):
+    model = models.create(name, jax.random.key(0), 3, 32, tuned=tuned)
     exact, narrow = models.freeze(model), models.freeze(model, "bfloat16")
     batch = Batch(IMAGES, np.arange(4) % 3)
     gradients = [jax.jit(loss_gradient)(each, batch, IMAGES) for each in (exact, narrow)]
@@ -69,8 +80,10 @@ def test_a_search_gets_nearly_the_same_gradient_and_a_figure_the_very_same_score
     np.testing.assert_array_equal(*[evaluate.predictor(each)(IMAGES) for each in (exact, narrow)])
 
 
-def test_the_first_layer_tells_bright_grey_levels_apart():
-    model = models.freeze(models.create("aconvnet", jax.random.key(0), 3, 32), "bfloat16")
+@pytest.mark.parametrize("tuned", [True, False])
+def test_the_first_layer_tells_bright_grey_levels_apart(tuned):
+    model = models.create("aconvnet", jax.random.key(0), 3, 32, tuned=tuned)
+    model = models.freeze(model, "bfloat16")
     bright = np.full_like(IMAGES, 0.75)
     assert (jnp.bfloat16(bright + 1e-3) == jnp.bfloat16(bright)).all()
     assert (model(bright + 1e-3).features[0] != model(bright).features[0]).any()

@@ -30,7 +30,7 @@ class InputOptions:
     """Plug-in architectures, package.module:name, that saved models may load."""
     precision: Precision | None = None
     """Of training and of gradient attacks; figures are always scored in float32. By default
-    bfloat16 on a GPU, and float32 on a CPU."""
+    bfloat16, but float32 on a CPU that lacks it."""
 
     @property
     def enlarged(self) -> Size | None:
