@@ -21,7 +21,7 @@ SOURCES = {
 # The version that each algorithm had when its code had this digest.
 REVIEWED = {
     "simulate": (2, "45639bab2bad"),
-    "train": (1, "301be760dd08"),
+    "train": (1, "3a9da80ff35a"),
     "attacks": (4, "7ee43e8d02d6"),
     "evaluate": (4, "83769cfe8aeb"),
 }

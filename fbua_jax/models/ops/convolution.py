@@ -51,7 +51,8 @@ def winograd_tile(
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _convolve(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
     if x.dtype == jnp.bfloat16:  # a CPU has XLA's own form only in float32
-        windows = jnp.concatenate(taps(unfused(pad(x, padding)), kernel.shape[:2], stride), -1)
+        k = len(kernel)
+        windows = jnp.concatenate(taps(unfused(pad(x, padding)), (k, k), stride), -1)
         return product(unfused(windows), lax.collapse(kernel, 0, 3))
     if x.shape[-1] > _FEW_CHANNELS:
         return lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, _LAYOUT)
