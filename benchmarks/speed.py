@@ -53,7 +53,9 @@ def main(
     for kind in work:
         tasks = filter(None, (task_of(kind, n, size, batch) for size in sizes for n in models))
         exact = kind in ("inference", "noe")
-        ours, theirs = (("float32",) if exact else each for each in (precision, peer_precision))
+        ours = ("float32",) if exact else precision
+        # The plain PyTorch loop has no bfloat16 form.
+        theirs = ("float32",) if exact or kind == "cosine_uap" else peer_precision
         times = [_compare(task, ours, theirs, settings, rounds) for task in tasks]
         for mine, other in product(ours, theirs) if times else ():
             gain = statistics.geometric_mean(t["peer", other] / t["ours", mine] for t in times)
