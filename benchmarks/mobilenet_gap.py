@@ -2,6 +2,7 @@
 `python benchmarks/mobilenet_gap.py --mstar DIR`."""
 
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -10,23 +11,20 @@ import tyro
 from fbua_jax import Threat, attacks
 from fbua_jax.cli.running import start_jax
 from fbua_jax.evaluate import metrics
-from fbua_jax.jobs.datasets import Data, open_chips
+from fbua_jax.jobs.datasets import open_chips
 from fbua_jax.jobs.engine import Engine
 from fbua_jax.jobs.models import OpenModel
 from fbua_jax.jobs.options import ChipOptions
 from fbua_jax.jobs.store import Store
 from fbua_jax.jobs.training import SUBSTITUTE_SEED, trained_classifier
 from fbua_jax.jobs.trials import Trial, on_test_split, series
-from fbua_jax.presets import PRESETS
+from fbua_jax.presets import PRESETS, PresetName
 from fbua_jax.settings import Crafting
-
-_OURS, _PAPERS = PRESETS["quick"], PRESETS["paper"]
-_CRAFTING = Crafting(epochs=2)
 
 
 @dataclass(frozen=True)
 class Training:
-    """Where a model departs from the quick preset, towards the paper."""
+    """Where a model departs from our preset, towards the paper."""
 
     sgd: bool = False  # the paper preset's optimiser, for our number of epochs
     size: int | None = None
@@ -54,60 +52,70 @@ CHANGES = {
 def main(
     mstar: Path,
     changes: tuple[str, ...] = tuple(CHANGES),
-    victims: tuple[str, ...] = _OURS.victims,
+    preset: PresetName = "quick",
+    victims: tuple[str, ...] = (),
     victim_seed: int = 21,
     per_class: int = 30,
     seeds: tuple[int, ...] = (0, 1, 2),
+    retrain: bool = False,
+    passes: int = 2,
     store: Path = Path("runs/smooth"),
 ) -> None:
-    """Print a Markdown table of each victim's fooling at 16/255: the mean over seeds, and range.
+    """Print a Markdown table in %, at 16/255: each victim's mean over seeds, and each seed's.
 
     Args:
         mstar: The victims' chips. The test split is scored.
         changes: The rows to run.
-        victims: Architectures. AConvNet takes 88 px whatever the change, as in the paper.
+        preset: Whose recipes the changes start from.
+        victims: In place of the preset's. AConvNet takes 88 px whatever the change.
         victim_seed: Of their training.
         per_class: Test chips of each class. Fooling counts those that a victim gets right.
         seeds: Of `cosine_uap` and of uniform noise.
-        store: Keeps the models and perturbations.
+        retrain: Have each seed train a substitute of its own, to measure training's luck.
+        passes: Over the crafting chips.
+        store: Keeps the models and perturbations. It can be that of `fbua transfer`.
     """
     start_jax()
     engine, options = Engine(Store(store)), ChipOptions()
-    data = open_chips(str(mstar), options, engine.store)
-    test = data.test.load()
+    ours, opened = PRESETS[preset], cache(lambda spec: open_chips(spec, options, engine.store))
+    victims, split = victims or ours.victims, opened(str(mstar)).test
+    test = split.load()
     rows = metrics.balanced_subset(test.labels, np.ones(len(test), bool), per_class)
-    chips = data.test.holding(test.take(rows))
+    chips = split.holding(test.take(rows))
 
-    def trained(name: str, data: Data, how: Training, seed: int) -> OpenModel:
-        recipe = _OURS.recipe_of(name, data.simulated)
-        recipe = replace(_PAPERS.recipe, epochs=recipe.epochs) if how.sgd else recipe
-        preset = replace(_OURS, size=how.size)
-        model = trained_classifier(name, data, preset, recipe, options, seed, engine.store)
+    @cache
+    def trained(name: str, spec: str, how: Training, seed: int) -> OpenModel:
+        data, sized = opened(spec), replace(ours, size=how.size)
+        recipe = ours.recipe_of(name, data.simulated)
+        recipe = replace(PRESETS["paper"].recipe, epochs=recipe.epochs) if how.sgd else recipe
+        model = trained_classifier(name, data, sized, recipe, options, seed, engine.store)
         return replace(model, attacked_enlarged=how.attacked_enlarged)
 
-    def cells(trials: list[Trial], metric: str) -> list[str]:
+    def cells(trials: list[Trial]) -> str:
         engine.run(trials)
+        metric = "fooling" if trials[0].threat else "accuracy"
         places = range(len(trials[0].victims))
         rates = 100 * np.array(
-            [[engine.rates(t, n)[metric, ""].value for t in trials] for n in places]
+            [[engine.rates(trial, n)[metric, ""].value for n in places] for trial in trials]
         )
-        return [f"{x.mean():.1f}" + f"; {x.min():.0f}–{x.max():.0f}" * (len(x) > 1) for x in rates]
+        means = [rates.mean()], rates.mean(1), rates.mean(0)
+        return " | ".join("; ".join(f"{rate:.1f}" for rate in each) for each in means)
 
-    cosine = replace(attacks.find("cosine_uap"), crafting=_CRAFTING)
-    columns = [f"{what}, {name}" for what in ("Clean", "Cosine", "Uniform") for name in victims]
-    print(f"| Change | Substitute's accuracy | {' | '.join(columns)} |")
+    cosine = replace(attacks.find("cosine_uap"), crafting=Crafting(epochs=passes))
+    print(f"| Change | Of | Mean | By seed | By model: {'; '.join(victims)} |")
     for name in changes:
         change = CHANGES[name]
-        world = open_chips(change.world, options, engine.store)
-        substitute = trained("mobilenet_v2", world, change.substitute, SUBSTITUTE_SEED)
-        targets = tuple(trained(victim, data, change.victims, victim_seed) for victim in victims)
-        row = [
-            *cells([on_test_split(substitute)], "accuracy"),
-            *cells([Trial(targets, chips)], "accuracy"),
-            *cells(series(targets, chips, cosine, Threat(), seeds, substitute), "fooling"),
-            *cells(series(targets, chips, attacks.find("uniform"), Threat(), seeds), "fooling"),
-        ]
-        print(f"| {name} | {' | '.join(row)} |", flush=True)
+        substitute = partial(trained, "mobilenet_v2", change.world, change.substitute)
+        made_on = {seed: substitute(seed if retrain else SUBSTITUTE_SEED) for seed in seeds}
+        targets = tuple(trained(each, str(mstar), change.victims, victim_seed) for each in victims)
+        measured = {
+            "the substitute's accuracy": list(map(on_test_split, made_on.values())),
+            "the victims' accuracy": [Trial(targets, chips)],
+            "cosine_uap": [Trial(targets, chips, cosine, Threat(), s, made_on[s]) for s in seeds],
+            "uniform": series(targets, chips, attacks.find("uniform"), Threat(), seeds),
+        }
+        for what, trials in measured.items():
+            print(f"| {name} | {what} | {cells(trials)} |", flush=True)
 
 
 if __name__ == "__main__":
