@@ -105,8 +105,8 @@ def test_a_plugin_attacks_in_an_audit_and_defends_in_a_hardening(
     files = set()
     for defence in attack, "none":
         assert fbua(*overriding(*HARDEN, *small, "--defence", defence, "--epochs", 1))[0] == 0
-        assert results(Path("runs/hard"), defence=defence)
-        files.add(Path("runs/hard/model.onnx").read_bytes())
+        assert results(Path("runs/defended"), defence=defence)
+        files.add(Path("runs/defended/model.onnx").read_bytes())
     assert len(files) == 2
 
 
