@@ -89,15 +89,21 @@ def test_train_writes_a_model_and_its_accuracy(model_folder, chips_folder):
     assert float(results(model_folder)[0]["value"]) == pytest.approx(float(accuracy), abs=1e-6)
 
 
-def test_other_settings_replace_the_model_and_keep_the_users_files(
-    fbua, training, model_folder, tmp_path
-):
+def test_other_settings_replace_the_model_and_lose_nothing(fbua, training, model_folder, tmp_path):
     folder = shutil.copytree(model_folder, tmp_path / "model")
     (folder / "notes.txt").write_text("mine")
     assert fbua(*training, "--epochs", 1, "--brightness", "--validation", "--out", folder)[0] == 0
     assert models.read_card(folder).training["epochs"] == 1
     assert len(list(folder.glob("weights-*"))) == 1 and (folder / "notes.txt").exists()
     assert (results(folder)[0]["defence"], results(folder)[0]["n"]) == ("brightness", "42")
+
+    def receipts():
+        return {file: file.stat().st_mtime_ns for file in folder.glob(".store/train/*/job.json")}
+
+    trained = receipts()
+    assert fbua(*training, "--out", folder)[0] == 0
+    assert models.read_card(folder) == models.read_card(model_folder)
+    assert len(trained) == 2 and receipts() == trained
 
 
 def test_a_users_results_file_is_not_replaced(fbua, training, tmp_path):
