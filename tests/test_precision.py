@@ -99,6 +99,8 @@ def test_precision_is_in_the_record_and_the_keys(fbua, chips_folder, tmp_path):
     for count, precision in enumerate(["float32", "bfloat16"], 1):
         result = fbua_jax.audit(model, chips_folder, precision=precision, **options)
         assert result.summary["precision"] == precision
+        notes = " ".join(result.results.report.notes)
+        assert ("except on ONNX files" in notes) == (precision == "bfloat16")
         assert len(list(store.glob("score/*/job.json"))) == count
         cleans.append(result.summary["models"][0]["clean"]["value"])
     assert cleans[0] == cleans[1] > 0.9

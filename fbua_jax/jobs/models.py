@@ -109,9 +109,10 @@ class OpenModel:
     @property
     def computing(self) -> str:
         """Say what computes its figures."""
+        scope = ", except on ONNX files and PyTorch modules" * (self.precision != "float32")
         return (
             f"Figures are scored in float32, on the {environment()['backend'].upper()}. Training "
-            f"and gradient attacks use {self.precision}."
+            f"and gradient attacks use {self.precision}{scope}."
         )
 
     @property
