@@ -8,6 +8,7 @@ import io
 import os
 import pkgutil
 import shutil
+import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -91,6 +92,7 @@ def main(data: Path, yolo: Path | None = None, torchvision: str | None = None) -
     with TemporaryDirectory() as folder:
         forms = yolo_forms(yolo, Path(folder)) if yolo else {}
         if torchvision:
+            sys.path.append("")  # the module may lie in the current folder, as for `fbua`
             forms["torchvision"] = torchvision_form(pkgutil.resolve_name(torchvision)())
         for name, (model, predict) in forms.items():
             ours = fbua_jax.audit(model, data, only="clean").summary["models"][0]["clean"]["value"]

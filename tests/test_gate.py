@@ -55,6 +55,13 @@ def test_a_pass_names_a_worse_figure_that_was_not_judged(gate):
     assert result.passed and f"per_image was not judged, and is {FOOLED:.1%}" in repr(result)
 
 
+@pytest.mark.parametrize(("judged", "named"), [("clean", False), ("controls", True)])
+def test_a_pass_names_a_budget_only_if_one_was_judged(gate, judged, named):
+    result = gate(only=["controls", "per_image"], min_accuracy={judged: 0.1})
+    (line,) = result.summary["gate"]["lines"]
+    assert result.passed and ("within" in line) == named
+
+
 @pytest.mark.parametrize("rung", ["white_box", "per_image"])
 @pytest.mark.parametrize("hidden", [rounding, decoy])
 def test_a_hidden_gradient_never_passes(gate, hidden, rung):

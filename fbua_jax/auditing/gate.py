@@ -136,7 +136,9 @@ def _passed(verdict: Verdict, plan: Plan) -> str:
         for name, accuracy in lowest.items()
         if (floor := _floor(name, plan)) is not None
     ]
-    line = f"Passed: {verdict.model.title}, {within(plan.threats[-1])}: {'; '.join(parts)}."
+    is_budgeted = any(_is_judged(case.rung, plan) for case in (*verdict.worst, *verdict.certified))
+    threat = f", {within(plan.threats[-1])}" * is_budgeted
+    line = f"Passed: {verdict.model.title}{threat}: {'; '.join(parts)}."
     judged = limited or [case for case in verdict.worst if _is_judged(case.rung, plan)]
     reach = max((case.fooling.value for case in judged), default=0)
     worse = [case for case in verdict.worst if case not in judged and case.fooling.value > reach]
