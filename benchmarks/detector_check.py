@@ -26,6 +26,7 @@ import fbua_jax
 from fbua_jax.data import Scenes, read_scenes
 
 type Predict = Callable[[Path], np.ndarray]  # rows of corners and score
+_AS_IN_VAL = {"conf": 0.001, "iou": 0.7}  # `predict` and `export` default to fewer boxes
 
 
 def coco_ap50(folder: Path, scenes: Scenes, predict: Predict) -> float:
@@ -67,10 +68,10 @@ def yolo_forms(weights: Path, folder: Path) -> dict[str, tuple[Any, Predict]]:
 
     def predictor(source: Path) -> Predict:
         model = load(source, task="detect")
-        return lambda file: model.predict(file, conf=0.001, verbose=False)[0].boxes.data.numpy()
+        return lambda file: model.predict(file, **_AS_IN_VAL, verbose=False)[0].boxes.data.numpy()
 
     forms = {"module": (load(weights), predictor(weights))}
-    for name, options in {"ONNX": {}, "ONNX with NMS": {"nms": True, "conf": 0.001}}.items():
+    for name, options in {"ONNX": {}, "ONNX with NMS": {"nms": True, **_AS_IN_VAL}}.items():
         made = load(copy).export(format="onnx", simplify=False, **options)
         file = Path(made).rename(folder / f"{len(forms)}.onnx")
         forms[name] = file, predictor(file)
